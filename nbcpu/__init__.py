@@ -1,0 +1,48 @@
+"""See what every core and native thread did, learn why, and prove the fix.
+
+In a notebook: `%load_ext nbcpu`, then `%%cpuprofile`, `%threads` or `%%cputune`.
+In Python: `profile`, `mark`, `load`, `threads` and `tune`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbcpu.model.version import __version__
+
+if TYPE_CHECKING:
+    from nbcpu.api.profiling import Profile, load, mark, profile
+    from nbcpu.api.threads import Threads, threads
+    from nbcpu.api.tuning import Tuning, tune
+    from nbcpu.model.errors import NbcpuError
+
+__all__ = ["NbcpuError", "Profile", "Threads", "Tuning", "__version__", "load", "mark", "profile", "threads", "tune"]
+
+# Loaded on first use: the sampler and every trial import this package, and must start quickly.
+_HOMES = {
+    "api.profiling": ("Profile", "load", "mark", "profile"),
+    "api.threads": ("Threads", "threads"),
+    "api.tuning": ("Tuning", "tune"),
+    "model.errors": ("NbcpuError",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(f"nbcpu.{home}"), name)
+            return value
+    raise AttributeError(f"module 'nbcpu' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module("nbcpu.notebook.extension").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("nbcpu.notebook.extension").unload(shell)

@@ -1,0 +1,1 @@
+"""Pure functions from a profile to its findings."""

@@ -1,0 +1,1 @@
+"""Run copies of a workload under other settings, and compare them."""

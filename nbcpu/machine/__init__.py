@@ -1,0 +1,1 @@
+"""Topology, limits, affinity and processes, as the operating system reports them."""

@@ -1,0 +1,1 @@
+"""Plain records, and the file that holds them."""

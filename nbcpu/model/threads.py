@@ -1,0 +1,96 @@
+"""Threads, the pools and processes that own them, and what `%threads` reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.findings import Finding
+from nbcpu.model.machine import Machine
+
+
+@dataclass(frozen=True)
+class Ignored:
+    """A variable or call that asks a pool for one thing, while it does another."""
+
+    name: str
+    asked: str
+    actual: str
+    reason: str  # late, invalid, overridden or capped
+
+
+@dataclass(frozen=True)
+class Pool:
+    host: str
+    pid: int
+    library: str  # libgomp, libiomp, libomp, openblas, mkl, blis, torch, torch-interop, numba, opencv, ...
+    owner: str  # the `owner` of its threads: the OpenMP runtimes and torch share "openmp"
+    path: str | None = None
+    version: str | None = None
+    threads: int | None = None
+    wait_policy: str | None = None  # default, active or passive
+    spin_ms: float | None = None  # roughly how long an idle worker spins; None if unknown or without end
+    binding: str | None = None  # "none", or how the runtime pins its threads
+    sources: dict[str, str] = field(default_factory=dict)  # keys: threads, wait_policy, binding
+    settable: bool = False  # whether its size can change in the live process
+    ignored: tuple[Ignored, ...] = ()
+
+
+@dataclass(frozen=True)
+class Thread:
+    """In a profile the times are the cell's; in `%threads` they are the thread's whole life."""
+
+    host: str
+    pid: int
+    tid: int | None  # None on the row that sums threads too short-lived, or too many, to list
+    name: str
+    owner: str  # main, python, openmp, openblas, another pool's name, or unknown
+    cpu_s: float | None = None
+    user_s: float | None = None
+    sys_s: float | None = None
+    spin_s: float | None = None
+    runqueue_wait_s: float | None = None
+    affinity: Cpus | None = None  # the mask under which it did most of its work
+    last_cpu: int | None = None
+    runtime: str | None = None  # path of the library that started it
+    tail_cpu_s: float | None = None
+    started_s: float = 0.0
+    ended_s: float | None = None
+    page_faults: int | None = None
+    switches: int | None = None  # times it was given a CPU
+    waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see recording/waits.py
+    libraries: dict[str, float] = field(default_factory=dict)  # seconds of work by native library
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str
+    pid: int
+    parent: int | None
+    name: str  # "kernel", "rank 1", "pt_data_worker", "python train.py"
+    rank: int | None = None
+    forked: bool = False  # a copy of its parent, not a new program
+    env: dict[str, str] = field(default_factory=dict)  # thread-related variables only
+
+
+@dataclass(frozen=True)
+class Check:
+    """The self-test: did a heavy parallel product reach every allowed core?"""
+
+    library: str
+    passed: bool
+    cores_used: float | None
+    cores_expected: float
+    message: str
+
+
+@dataclass(frozen=True)
+class ThreadReport:
+    pools: tuple[Pool, ...]
+    threads: tuple[Thread, ...]
+    machine: Machine
+    env: dict[str, str] = field(default_factory=dict)  # thread-related variables only
+    findings: tuple[Finding, ...] = ()
+    changes: tuple[str, ...] = ()  # what was just set, as read back, and what could not be
+    check: Check | None = None
+    notices: tuple[str, ...] = ()

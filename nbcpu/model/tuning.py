@@ -1,0 +1,63 @@
+"""The record of a search for the best settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbcpu.model.machine import Machine
+from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A median, or a ratio of medians, with its interval where there were enough repeats."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings  # as asked
+    status: str  # ok, error, timeout, pruned or skipped
+    wall_s: tuple[float, ...] = ()
+    cpu_s: tuple[float, ...] = ()
+    wall: Estimate | None = None
+    cpu: Estimate | None = None
+    reason: str | None = None  # why it is not ok
+    in_force: Settings | None = None  # as read back
+
+
+@dataclass(frozen=True)
+class JobRecipe:
+    env: dict[str, str | None] = field(default_factory=dict)
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    env: dict[str, str | None] = field(default_factory=dict)  # for a new kernel's start; None unsets
+    code: str = ""  # Python to run there just before the cell
+    params: dict[str, Any] = field(default_factory=dict)
+    jobs: tuple[JobRecipe, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tuning:
+    trials: tuple[Trial, ...]
+    baseline: Trial
+    best: Trial
+    improved: bool
+    recipe: Recipe
+    machine: Machine
+    goal: str = "time"
+    outcome: str = "ok"  # ok, running or interrupted
+    elapsed_s: float = 0.0
+    speedup: Estimate | None = None  # baseline over best, from the confirming runs alone
+    cpu_saving: Estimate | None = None  # the same for CPU time
+    notices: tuple[str, ...] = ()
+    baseline_profile: Profile | None = None
+    best_profile: Profile | None = None

@@ -1,0 +1,1 @@
+"""Text, pictures, pages and traces of the records."""
