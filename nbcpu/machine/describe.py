@@ -1,0 +1,57 @@
+"""One record of the machine as a process sees it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from nbcpu.machine.affinity import allowed_cpus_of
+from nbcpu.machine.cgroup import find_quota
+from nbcpu.machine.topology import read_model, read_topology
+from nbcpu.model.machine import Cpu, Machine
+from nbcpu.model.version import __version__
+
+_LIBRARIES = ("torch", "numpy", "scipy", "sklearn", "pandas", "numba", "ipykernel")
+
+
+def describe_machine(pid: int | None = None) -> Machine:
+    pid = pid or os.getpid()
+    cpus, model, physical_cores = _hardware()
+    quota = find_quota(Path(f"/proc/{pid}"))
+    return Machine(
+        host=platform.node() or "localhost",
+        cpus=cpus,
+        allowed=allowed_cpus_of(pid),
+        quota=quota.cpus if quota else None,
+        quota_source=str(quota.file) if quota else None,
+        sockets=_count(place.socket for place in cpus),
+        numa_nodes=_count(place.node for place in cpus),
+        physical_cores=physical_cores,
+        model=model,
+        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
+        versions={"nbcpu": __version__} | (_versions() if pid == os.getpid() else {}),
+    )
+
+
+@functools.cache
+def _hardware() -> tuple[tuple[Cpu, ...], str | None, int | None]:
+    cpus = read_topology()
+    physical_cores = _count(place.core for place in cpus)
+    if physical_cores is None:
+        import psutil
+
+        physical_cores = psutil.cpu_count(logical=False)
+    return cpus, read_model(), physical_cores
+
+
+def _count(values: Iterable[int | None]) -> int | None:
+    return len(set(values) - {None}) or None
+
+
+def _versions() -> dict[str, str]:
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    return {"python": platform.python_version()} | {name: f"{version}" for name, version in found.items() if version}

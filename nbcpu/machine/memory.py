@@ -1,0 +1,79 @@
+"""What a process has mapped, and reading its memory. Nothing here writes, stops or signals."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+from typing import NamedTuple
+
+from nbcpu.machine import procfs
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    path: str  # empty for anonymous memory
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+def parse_mappings(data: bytes, permission: bytes) -> list[Mapping]:
+    mappings = []
+    for line in data.split(b"\n"):
+        fields = line.split(None, 5)
+        if len(fields) >= 5 and permission in fields[1]:
+            start, _, end = fields[0].partition(b"-")
+            path = os.fsdecode(fields[5]).removesuffix(" (deleted)") if len(fields) > 5 else ""
+            with contextlib.suppress(ValueError):
+                mappings.append(Mapping(int(start, 16), int(end, 16), fields[1].decode(), int(fields[2], 16), path))
+    return mappings
+
+
+def read_mappings(pid: int, permission: bytes = b"x") -> list[Mapping]:
+    return parse_mappings(procfs.read(f"/proc/{pid}/maps") or b"", permission)
+
+
+class AddressSpace:
+    """The code and memory of one process."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.code: list[Mapping] = []
+        self._starts: list[int] = []
+
+    def refresh(self) -> None:
+        if code := read_mappings(self.pid):  # an ended process has none; keep the last for its late samples
+            self.code, self._starts = code, [mapping.start for mapping in code]
+
+    def code_at(self, address: int) -> Mapping | None:
+        index = bisect.bisect_right(self._starts, address) - 1
+        return self.code[index] if index >= 0 and address < self.code[index].end else None
+
+    def read(self, address: int, size: int) -> bytes:
+        """Empty or short where the memory cannot be read."""
+        return _read_at(f"/proc/{self.pid}/mem", address, size)
+
+    def read_code(self, mapping: Mapping, address: int, size: int) -> bytes:
+        """Falls back on the mapped file, which needs no permission to trace and outlives the process."""
+        data = self.read(address, size)
+        if not data and mapping.path.startswith("/"):
+            data = _read_at(mapping.path, address - mapping.start + mapping.offset, size)
+        return data
+
+
+def _read_at(path: str, position: int, size: int) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.pread(descriptor, size, position)
+    except (OSError, OverflowError):
+        return b""
+    finally:
+        os.close(descriptor)
