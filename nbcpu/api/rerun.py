@@ -1,0 +1,101 @@
+"""Run a cell again, in new processes, on a copy of its inputs."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from nbcpu.api.profiling import Profile
+from nbcpu.api.tuning import Tuning
+from nbcpu.experiments.errors import (
+    CancelledError,
+    CellFailedError,
+    RerunError,
+    UncopyableError,
+    WriteRefusedError,
+)
+from nbcpu.experiments.lab import Lab, release_idle
+from nbcpu.experiments.progress import Progress
+from nbcpu.experiments.recipes import lines_for
+from nbcpu.experiments.request import TuneRequest
+from nbcpu.experiments.rerun import rerun
+from nbcpu.experiments.tuner import Tuner
+from nbcpu.experiments.workloads import CellWorkload
+from nbcpu.model import profile as records
+from nbcpu.model.settings import Settings
+
+__all__ = [
+    "CancelledError",
+    "CellCopy",
+    "CellFailedError",
+    "Progress",
+    "RerunError",
+    "UncopyableError",
+    "WriteRefusedError",
+    "lines_for",
+    "release_idle",
+]
+
+
+class CellCopy:
+    """A cell, and from its first run on a copy of its inputs and of the kernel's settings.
+
+    Creating one costs nothing. Call it from the main thread: OpenMP's pool size belongs to the calling thread.
+    `transformed` is the cell as plain Python, and `first` the record of its run in the kernel, if there was one.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        transformed: str,
+        namespace: dict[str, Any],
+        *,
+        allow_writes: bool = False,
+        first: records.Profile | None = None,
+    ) -> None:
+        self.allow_writes = allow_writes
+        self._first = first
+        self._lab = Lab(CellWorkload(source, transformed, namespace))
+
+    def prepare(self, settings: Settings | None = None) -> None:
+        """Start the process that a run with these settings needs, and return at once.
+
+        It uses a core while it imports the kernel's libraries, then none, and ends by itself if no run comes.
+        """
+        self._lab.prepare(settings or Settings())
+
+    def run(
+        self,
+        settings: Settings,
+        *,
+        interval_s: float = 0.01,
+        on_progress: Callable[[Progress], None] | None = None,
+        on_output: Callable[[str, str], None] | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Profile:
+        """Profile one run; `Settings()` is the baseline. `on_output` gets "stdout" or "stderr", and the text.
+
+        Raises a RerunError, with the profile so far where there is one. Interrupt becomes CancelledError.
+        """
+        try:
+            with self._lab.session(allow_writes=self.allow_writes, cancel=cancel):
+                return Profile(rerun(self._lab, settings, interval_s, self._first, on_progress, on_output))
+        except RerunError as error:
+            error.profile = error.profile and Profile(error.profile)
+            raise
+
+    def tune(
+        self,
+        request: TuneRequest,
+        *,
+        on_progress: Callable[[Progress], None] | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Tuning:
+        """Search. After Interrupt or `cancel` the result has the rows so far, and the outcome "interrupted"."""
+        with self._lab.session(allow_writes=self.allow_writes, cancel=cancel):
+            return Tuning(Tuner(self._lab, request, self._first, on_progress).run())
+
+    def close(self) -> None:
+        """End its processes and drop the copy. A later run makes a new one."""
+        self._lab.close()

@@ -1,0 +1,81 @@
+"""Search for the settings under which a function or a command runs best."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from nbcpu.api.result import Result
+from nbcpu.experiments.kernelspec import install_kernel
+from nbcpu.experiments.lab import Lab
+from nbcpu.experiments.progress import Progress
+from nbcpu.experiments.request import TuneRequest, parse_request
+from nbcpu.experiments.tuner import Tuner
+from nbcpu.experiments.workloads import CommandWorkload, FunctionWorkload, Workload
+
+__all__ = ["Progress", "TuneRequest", "Tuning", "install_kernel", "parse_request", "tune", "tune_command"]
+
+
+class Tuning(Result):
+    """The result of a search: `trials`, `baseline`, `best`, `improved` and `recipe`."""
+
+
+def tune(
+    function: Callable[..., object],
+    *,
+    threads: int | Iterable[int] | None = None,
+    wait: str | Iterable[str] | None = None,
+    affinity: str | Iterable[str | Iterable[int]] | None = None,
+    params: Mapping[str, Iterable[Any]] | None = None,
+    env: Mapping[str, str | None] | None = None,
+    unset: Iterable[str] | None = None,
+    jobs: int = 1,
+    goal: str = "time",
+    budget: float = 60,
+    allow_writes: bool = False,
+) -> Tuning:
+    """Find the best settings for `function`, and prove them against the current ones.
+
+    Each trial calls a copy of it in a new process, with one value of each of `params` as keywords:
+
+        result = nbcpu.tune(train, threads=[1, 2, 4], params={"num_workers": [0, 4]})
+
+    With none of `threads`, `wait`, `affinity` and `params`, it searches the first three.
+    Ctrl-C ends the search, and the result has the trials so far.
+    """
+    request = parse_request(
+        threads=threads,
+        wait=wait,
+        affinity=affinity,
+        params=params,
+        env=env,
+        unset=unset,
+        jobs=jobs,
+        goal=goal,
+        budget=budget,
+    )
+    return _search(FunctionWorkload(function), request, allow_writes)
+
+
+def tune_command(
+    argv: Sequence[str],
+    request: TuneRequest,
+    *,
+    on_progress: Callable[[Progress], None] | None = None,
+    cancel: threading.Event | None = None,
+) -> Tuning:
+    """Search settings for a whole command. Each parameter fills `{NAME}` in it."""
+    return _search(CommandWorkload(argv), request, True, on_progress, cancel)
+
+
+def _search(
+    workload: Workload,
+    request: TuneRequest,
+    allow_writes: bool,
+    on_progress: Callable[[Progress], None] | None = None,
+    cancel: threading.Event | None = None,
+) -> Tuning:
+    with contextlib.closing(Lab(workload)) as lab, lab.session(allow_writes=allow_writes, cancel=cancel):
+        return Tuning(Tuner(lab, request, None, on_progress).run())
