@@ -1,0 +1,211 @@
+"""The rows of the heat maps: which there are, in what order, how high, and what they are called."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbcpu.model.machine import Cpu
+from nbcpu.model.profile import Mark, Profile
+from nbcpu.model.threads import Thread
+from nbcpu.model.timeline import CoreTrack, Series, ThreadTrack, Timeline
+from nbcpu.views.tables import owner_order, process_names
+from nbcpu.views.words import clean, count, percent, seconds, share
+
+LABEL_PX = 13  # the height that a label needs
+_LABEL_LENGTH = 26
+_MOST_NAMED_ROWS = 8  # of lines, and of marks
+_MOST_PROCESSES = 32
+_MOST_THREAD_ROWS = 256
+_MOST_POOL_LABELS = 24  # beyond it only processes are labelled
+
+
+@dataclass(frozen=True)
+class Row:
+    """Its value in a bin is the sum of its series there, over `members`."""
+
+    label: str
+    detail: str  # for the tooltip
+    group: str
+    height: int
+    first: Sequence[Series]
+    second: Sequence[Series] = ()
+    members: int = 1
+
+
+@dataclass(frozen=True)
+class Band:
+    kind: str  # lines, marks, gpus, cores or threads
+    rows: Sequence[Row]
+    labels: Sequence[tuple[float, str]]  # pixels from the top
+    rules: Sequence[int]  # where one group ends and the next begins
+
+    @property
+    def height(self) -> int:
+        return sum(row.height for row in self.rows)
+
+
+def _band(kind: str, rows: Sequence[Row]) -> Band:
+    labels: list[tuple[float, str]] = []
+    rules, top = [], 0
+    for name, members in itertools.groupby(rows, lambda row: row.group):
+        group = list(members)
+        edges = list(itertools.accumulate((row.height for row in group), initial=top))
+        thinnest = min(row.height for row in group)
+        if thinnest >= LABEL_PX or kind == "cores":
+            every = 1 if thinnest >= LABEL_PX else 2 ** math.ceil(math.log2(2 * LABEL_PX / thinnest))
+            wanted = [(edges[at] + group[at].height / 2, group[at].label) for at in range(0, len(group), every)]
+        else:
+            wanted = [((top + edges[-1]) / 2, name)]
+        for middle, label in wanted:
+            if not labels or middle - labels[-1][0] >= LABEL_PX - 1:
+                labels.append((middle, clean(label, _LABEL_LENGTH)))
+        top = edges[-1]
+        rules.append(top)
+    return Band(kind, rows, labels, rules[:-1])
+
+
+def _row_height(rows: int) -> int:
+    return 22 if rows <= 4 else 16 if rows <= 12 else LABEL_PX if rows <= 24 else max(2, 288 // rows)
+
+
+def line_sources(profile: Profile) -> dict[int, str]:
+    return {line.line: clean(line.source.strip(), 80) for line in profile.lines if line.file is None}
+
+
+def lines_band(profile: Profile, timeline: Timeline) -> Band:
+    running = [int(line) for line in timeline.line.dense(timeline.length)]
+    seen, sources = Counter(line for line in running if line > 0), line_sources(profile)
+    named = sorted(line for line, _ in seen.most_common(_MOST_NAMED_ROWS))
+    wanted = [(f"{line}: {sources[line]}" if sources.get(line) else f"line {line}", {line}) for line in named]
+    if rest := seen.keys() - named:
+        wanted.append((count(len(rest), "other line"), rest))
+    rows = []
+    for label, lines in wanted:
+        values = array("f", [timeline.step_s * (line in lines) for line in running])
+        rows.append(Row(label, "", "", LABEL_PX, [Series(0, values)]))
+    return _band("lines", rows)
+
+
+def marks_band(profile: Profile, timeline: Timeline) -> Band:
+    spans: dict[str, list[Mark]] = defaultdict(list)
+    for mark in profile.marks:
+        spans[mark.label].append(mark)
+    if len(spans) > _MOST_NAMED_ROWS:
+        longest = sorted(spans, key=lambda label: sum(mark.start_s - mark.end_s for mark in spans[label]))
+        rest = [mark for label in longest[_MOST_NAMED_ROWS:] for mark in spans.pop(label)]
+        spans[count(len(rest), "other mark")] += rest
+    rows = [Row(label, "", "", LABEL_PX, [_covered(marks, timeline)]) for label, marks in spans.items()]
+    return _band("marks", rows)
+
+
+def _covered(marks: list[Mark], timeline: Timeline) -> Series:
+    """Seconds a bin inside any of the marks. However short one is, it shows."""
+    step_s, values, reached = timeline.step_s, array("f", bytes(4 * timeline.length)), 0.0
+    for mark in sorted(marks, key=lambda mark: mark.start_s):
+        start, end = max(mark.start_s / step_s, reached), min(mark.end_s / step_s, timeline.length)
+        for index in range(int(start), min(int(end) + 1, timeline.length) if end >= start else 0):
+            inside = min(end, index + 1) - max(start, index)
+            if inside > 0 or start == end:
+                values[index] = max(values[index] + inside * step_s, step_s / 4)
+        reached = max(reached, end)
+    return Series(0, values)
+
+
+def gpus_band(profile: Profile, timeline: Timeline) -> Band:
+    gpus = {gpu.index: gpu for gpu in profile.gpus}
+    rows = []
+    for track in timeline.gpus:
+        label = detail = f"GPU {track.index}"
+        if gpu := gpus.get(track.index):
+            label += ", others' use" if gpu.ours is False else f", {percent(share(gpu.busy_s, profile.summary.wall_s))}"
+            detail += f": {clean(gpu.name, 60)}"
+        rows.append(Row(label, detail, "", 16, [track.busy]))
+    return _band("gpus", rows)
+
+
+def cores_band(profile: Profile, timeline: Timeline) -> Band:
+    """Allowed CPUs first; by socket, with the hardware threads of a physical core side by side."""
+    places, allowed = {place.cpu: place for place in profile.machine.cpus}, set(profile.machine.allowed)
+    sockets = len({place.socket for place in places.values()})
+
+    def position(track: CoreTrack) -> tuple[bool, int, int, int]:
+        place = places.get(track.cpu, Cpu(track.cpu))
+        return track.cpu not in allowed, place.socket or 0, track.cpu if place.core is None else place.core, track.cpu
+
+    inside = sum(track.cpu in allowed for track in timeline.cores)
+    rows = []
+    for track in sorted(timeline.cores, key=position):
+        place, ours = places.get(track.cpu, Cpu(track.cpu)), track.cpu in allowed
+        where = {"socket": place.socket, "node": place.node, "core": place.core, "cpu": track.cpu}
+        detail = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
+        group = "not allowed, " if not ours else f"socket {place.socket}, " if sockets > 1 else ""
+        height = _row_height(inside if ours else len(timeline.cores))
+        other = [] if track.other is None else [track.other]
+        detail += "" if ours else " (not allowed)"
+        rows.append(Row(f"{group}cpu {track.cpu}", detail, group, height, [track.own], other))
+    return _band("cores", rows)
+
+
+def threads_band(profile: Profile, timeline: Timeline) -> Band:
+    """By process, then by pool. Where there are too many, neighbours in a pool share a row."""
+    pools = _thread_groups(profile, timeline)
+    bunch = 1
+    while sum(math.ceil(len(tracks) / bunch) for tracks in pools.values()) > max(_MOST_THREAD_ROWS, len(pools)):
+        bunch *= 2
+    sizes = {key: math.ceil(len(tracks) / bunch) for key, tracks in pools.items()}
+    processes = Counter(process for (process, _), size in sizes.items() for _ in range(size))
+    by_pool, rows = len(pools) <= _MOST_POOL_LABELS, []
+    for (process, owner), tracks in pools.items():
+        prefix = f"{clean(process, 15)}, " if len(processes) > 1 else ""
+        group = f"{prefix}{owner} ({len(tracks)})" if by_pool else process
+        sharing = sizes[process, owner] if by_pool else processes[process]
+        height = max(_row_height(sum(sizes.values())), math.ceil(LABEL_PX / sharing))
+        for first in range(0, len(tracks), bunch):
+            some = tracks[first : first + bunch]
+            threads = [profile.threads[track.thread] for track in some]
+            label = prefix + _thread_label(threads[0], alone=len(tracks) == 1)
+            detail = f"{clean(process, 60)}, {clean(owner, 30)}: {_thread_detail(threads)}"
+            busy, spin = [track.busy for track in some], [track.spin for track in some]
+            rows.append(Row(label if len(some) == 1 else group, detail, group, height, busy, spin, len(some)))
+    return _band("threads", rows)
+
+
+def _thread_groups(profile: Profile, timeline: Timeline) -> dict[tuple[str, str], list[ThreadTrack]]:
+    names = {pid: name for (_, pid), name in process_names(profile.processes).items()}
+    cpu_s: dict[int, float] = defaultdict(float)
+    for track in timeline.threads:
+        cpu_s[profile.threads[track.thread].pid] += profile.threads[track.thread].cpu_s or 0
+    shown = set(sorted(cpu_s, key=lambda pid: -cpu_s[pid])[:_MOST_PROCESSES])
+    order = {pid: index for index, pid in enumerate(names)}
+
+    def position(track: ThreadTrack) -> tuple[bool, int, int, tuple[int, str], int]:
+        thread = profile.threads[track.thread]
+        rank = order.get(thread.pid, len(order))
+        return thread.pid not in shown, rank, thread.pid, owner_order(thread.owner), thread.tid or 0
+
+    groups = defaultdict(list)
+    for track in sorted(timeline.threads, key=position):
+        thread = profile.threads[track.thread]
+        if thread.pid in shown:
+            groups[names.get(thread.pid, f"pid {thread.pid}"), thread.owner].append(track)
+        else:
+            groups[count(len(cpu_s) - len(shown), "more process"), "all"].append(track)
+    return groups
+
+
+def _thread_label(thread: Thread, alone: bool) -> str:
+    if thread.tid is None or thread.owner in ("python", "unknown"):
+        return thread.name
+    return thread.owner if alone else f"{thread.owner} {thread.tid}"
+
+
+def _thread_detail(threads: list[Thread]) -> str:
+    if threads[1:]:
+        return f"the mean of {len(threads)} threads"
+    thread = threads[0]
+    return f"{clean(thread.name, 60)}{'' if thread.tid is None else f' ({thread.tid})'}, {seconds(thread.cpu_s)} in all"

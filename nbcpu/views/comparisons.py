@@ -1,0 +1,106 @@
+"""Tables that set runs, or the trials of a search, against their baseline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbcpu.model.profile import Profile
+from nbcpu.model.tuning import Estimate, Trial, Tuning
+from nbcpu.views.tables import Table
+from nbcpu.views.verdict import is_estimated
+from nbcpu.views.words import UNKNOWN, about, number, percent, seconds, settings_label, share
+
+Runs = Sequence[tuple[str, Profile]]
+
+
+def _change(value: float | None, baseline: float | None) -> str:
+    ratio = share(value, baseline)
+    if ratio is None:
+        return ""
+    return f"{number(ratio)}x" if ratio >= 2 else "±0%" if abs(ratio - 1) < 0.005 else f"{ratio - 1:+.0%}"
+
+
+def runs_table(runs: Runs, baseline: int = 0, chosen: int | None = None) -> Table:
+    rows = []
+    for index, (label, profile) in enumerate(runs):
+        summary, base = profile.summary, runs[baseline][1].summary
+        compared = index != baseline and summary.outcome == base.outcome == "ok"
+        problems = [finding.code for finding in profile.findings if finding.severity == "problem"]
+        rows.append(
+            [
+                label,
+                settings_label(profile.settings, UNKNOWN),
+                seconds(summary.wall_s),
+                _change(summary.wall_s, base.wall_s) if compared else "",
+                seconds(summary.cpu_s),
+                _change(summary.cpu_s, base.cpu_s) if compared else "",
+                number(summary.cores_used),
+                about(percent(share(summary.spin_s, summary.cpu_s)), is_estimated(profile)),
+                percent(share(summary.sys_s, summary.cpu_s)),
+                ", ".join([summary.outcome] * (summary.outcome != "ok") + problems) or "none",
+            ]
+        )
+    columns = ["run", "in force", "wall", "", "CPU", "", "cores", "spin", "system", "problems"]
+    note = f"Changes are against {runs[baseline][0]}, from one run each." if runs[1:] else ""
+    return Table("Runs", columns, "wwnnnnnnnw", rows, note, chosen)
+
+
+def value_of(estimate: Estimate | None) -> float | None:
+    return None if estimate is None else estimate.value
+
+
+def interval_label(estimate: Estimate | None) -> str:
+    if estimate is None or estimate.low is None or estimate.high is None:
+        return ""
+    low, high = seconds(estimate.low), seconds(estimate.high)
+    figure, _, unit = low.partition(" ")
+    return f"{figure if high.endswith(' ' + unit) else low} to {high}"
+
+
+def all_trials(tuning: Tuning) -> list[Trial]:
+    listed = any(trial.settings == tuning.baseline.settings for trial in tuning.trials)
+    return [*([] if listed else [tuning.baseline]), *tuning.trials]
+
+
+def role_of(trial: Trial, tuning: Tuning) -> str:
+    if trial.settings == tuning.baseline.settings:
+        return "baseline"
+    return "best" if tuning.improved and trial.settings == tuning.best.settings else ""
+
+
+def trial_label(trial: Trial) -> str:
+    current = "current settings"
+    label = settings_label(trial.settings, current)
+    if label == current and trial.in_force is not None and (in_force := settings_label(trial.in_force, "")):
+        return f"current: {in_force}"
+    return label
+
+
+def trials_table(tuning: Tuning) -> Table:
+    trials = sorted(all_trials(tuning), key=lambda trial: (trial.wall is None, value_of(trial.wall) or 0))
+    rows, order = [], []
+    for trial in trials:
+        wall, cpu = value_of(trial.wall), value_of(trial.cpu)
+        speed = share(value_of(tuning.baseline.wall), wall)
+        status = [role_of(trial, tuning), "" if trial.status == "ok" else trial.status, trial.reason]
+        timed = [seconds(wall), interval_label(trial.wall), seconds(cpu), interval_label(trial.cpu)]
+        timed += [percent(share(cpu, wall)), "" if speed is None else f"{number(speed)}x"]
+        rows.append(
+            [
+                trial_label(trial),
+                *(timed if wall is not None else [""] * len(timed)),
+                str(len(trial.wall_s)),
+                ": ".join(filter(None, status)),
+            ]
+        )
+        order.append([None, wall, wall, cpu, cpu, share(cpu, wall), speed, len(trial.wall_s), None])
+    best = next((index for index, trial in enumerate(trials) if trial.settings == tuning.best.settings), None)
+    columns = ["settings", "wall", "interval", "CPU", "interval", "load", "speed", "runs", "status"]
+    note = "Medians. Load is CPU time over wall time; speed is against the baseline."
+    return Table("Trials", columns, "wnnnnnnnw", rows, note, best, order)
+
+
+def runs_of(tuning: Tuning) -> Runs:
+    """The runs that were profiled after the search."""
+    runs = [("baseline", tuning.baseline_profile), ("best", tuning.best_profile if tuning.improved else None)]
+    return [(name, profile) for name, profile in runs if profile is not None]

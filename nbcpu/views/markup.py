@@ -1,0 +1,93 @@
+"""The pieces that HTML views are made of. Whatever text they are given stays text."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import html
+from pathlib import Path
+
+from nbcpu.views.tables import Table, without_empty_columns
+from nbcpu.views.words import clean, code_spans
+
+# An attribute, because a widget's HTML runs no <script>. Rows without a value go last either way.
+_SORT = """const head = this.parentNode, body = this.closest('table').tBodies[0], column = this.cellIndex;
+const sign = this.getAttribute('aria-sort') == 'ascending' ? -1 : 1;
+for (const cell of head.cells) cell.removeAttribute('aria-sort');
+this.setAttribute('aria-sort', sign > 0 ? 'ascending' : 'descending');
+body.append(...[...body.rows].sort((first, second) => {
+const a = first.cells[column], b = second.cells[column];
+return !a.textContent - !b.textContent ||
+sign * (a.dataset.key - b.dataset.key || a.textContent.localeCompare(b.textContent, 'en', {numeric: true}))}))"""
+
+
+@functools.cache
+def asset(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def fragment(*pieces: str) -> str:
+    """Pieces with their style, kept from MathJax: a user's `$` is no formula."""
+    if not any(pieces):
+        return ""
+    return (
+        f'<style>{asset("style.css")}</style><div class="nbcpu tex2jax_ignore mathjax_ignore">{"".join(pieces)}</div>'
+    )
+
+
+def escape(text: str) -> str:
+    return html.escape(clean(text))
+
+
+def prose(text: str) -> str:
+    spans = map(html.escape, code_spans(text))
+    return "".join(f"<code>{span}</code>" if index % 2 else span for index, span in enumerate(spans))
+
+
+def paragraph(text: str, style: str = "") -> str:
+    return f'<p class="{style}">{prose(text)}</p>' if text else ""
+
+
+def code_block(code: str) -> str:
+    return "<pre>" + "\n".join(map(escape, code.split("\n"))) + "</pre>"
+
+
+def picture(png: bytes, description: str) -> str:
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+
+
+def folded(title: str, content: str, opened: bool = False) -> str:
+    return f"<details{' open' * opened}><summary>{escape(title)}</summary>{content}</details>" if content else ""
+
+
+def titled(title: str, content: str) -> str:
+    return f'<p class="title">{escape(title)}</p>{content}' if content else ""
+
+
+def facts(pairs: list[tuple[str, str]]) -> str:
+    rows = "".join(f'<tr><th>{escape(name)}</th><td class="w">{escape(text)}</td></tr>' for name, text in pairs)
+    return f"<table>{rows}</table>"
+
+
+def grid(table: Table) -> str:
+    if not table.rows:
+        return paragraph(table.note, "dim")
+    table = without_empty_columns(table)
+    sorting = f' title="Sort" onclick="{html.escape(_SORT, quote=False)}"' if table.order else ""
+    head = "".join(
+        f'<th class="{kind}"{sorting}>{escape(name)}</th>'
+        for name, kind in zip(table.columns, table.kinds, strict=True)
+    )
+    rows = []
+    for index, row in enumerate(table.rows):
+        keys = table.order[index] if table.order else [None] * len(row)
+        opening = '<tr class="strong">' if index == table.strong else "<tr>"
+        rows.append(opening + "".join(map(_cell, row, table.kinds, keys)) + "</tr>")
+    body = f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+    return f'<div class="scroll">{body}</div>{paragraph(table.note, "dim")}'
+
+
+def _cell(text: str, kind: str, key: float | None) -> str:
+    content = html.escape(clean(text, 120 if kind == "c" else 400))
+    attributes = ("" if kind == "t" else f' class="{kind}"') + ("" if key is None else f' data-key="{key}"')
+    return f"<td{attributes}>{f'<code>{content}</code>' if kind == 'c' else content}</td>"

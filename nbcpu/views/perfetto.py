@@ -1,0 +1,154 @@
+"""A profile in Chrome's Trace Event Format, which Perfetto opens."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbcpu.model.merge import start_offsets
+from nbcpu.model.profile import Mark, Profile
+from nbcpu.model.timeline import Series, ThreadTrack, Timeline
+from nbcpu.views.bands import line_sources
+from nbcpu.views.tables import process_names
+from nbcpu.views.verdict import hosts_of, is_estimated, profile_verdict
+from nbcpu.views.words import clean
+
+Event = dict[str, Any]
+
+# Hosts reuse ids, so each has a range of its own, above Linux's highest (2**22). The first host keeps its real ids.
+_IDS_A_HOST = 10_000_000
+_OWN_IDS = 9_000_000  # for tracks that are no real process or thread
+
+
+def trace(record: Profile) -> dict[str, Any]:
+    hosts = hosts_of(record)
+    events: list[Event] = []
+    for index, (host, offset_s) in enumerate(zip(hosts, start_offsets(hosts), strict=True)):
+        prefix = f"{host.machine.host}: " if record.parts else ""
+        events += _HostTrace(host, index * _IDS_A_HOST, offset_s, prefix).events()
+    about = {"verdict": profile_verdict(record).sentence, "notices": " ".join(record.notices)}
+    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {k: clean(v) for k, v in about.items()}}
+
+
+class _HostTrace:
+    def __init__(self, profile: Profile, base: int, offset_s: float, prefix: str) -> None:
+        self.profile, self.base, self.offset_s, self.prefix = profile, base, offset_s, prefix
+        self.own_ids = itertools.count(base + _OWN_IDS)
+        self.overview = next(self.own_ids)
+        self.spin = "spin (estimated)" if is_estimated(profile) else "spin"
+        self.split = profile.summary.spin_s is not None
+
+    def events(self) -> Iterator[Event]:
+        profile = self.profile
+        yield _name("process", self.overview, self.overview, f"{self.prefix}nbcpu")
+        for (_, pid), name in process_names(profile.processes).items():
+            yield _name("process", self.base + pid, self.base + pid, self.prefix + name)
+        yield from self._run()
+        for lane in _lanes(profile.marks):
+            yield from self._track("marks", ((mark.label, mark.start_s, mark.end_s, {}) for mark in lane))
+        if timeline := profile.timeline:
+            yield from self._lines(timeline)
+            yield from self._counters(timeline)
+            seen: set[int] = set()
+            for track in timeline.threads:
+                yield from self._thread(track, timeline, seen)
+
+    def _micros(self, time_s: float) -> int:
+        return round((self.offset_s + time_s) * 1e6)
+
+    def _slice(self, pid: int, tid: int, name: str, start_s: float, end_s: float, args: Event) -> Event:
+        start, end = self._micros(start_s), self._micros(max(start_s, end_s))
+        return {"ph": "X", "pid": pid, "tid": tid, "name": clean(name), "ts": start, "dur": end - start, "args": args}
+
+    def _track(self, name: str, spans: Iterable[tuple[str, float, float, Event]]) -> list[Event]:
+        tid = next(self.own_ids)
+        slices = [self._slice(self.overview, tid, *span) for span in spans]
+        return [_name("thread", self.overview, tid, name), *slices] if slices else []
+
+    def _run(self) -> list[Event]:
+        profile, summary = self.profile, self.profile.summary
+        findings = {
+            f"{n + 1} {clean(f.code)}": clean(f"{f.message} {f.fix.text}") for n, f in enumerate(profile.findings)
+        }
+        spans: list[tuple[str, float, float, Event]] = [(profile.title or profile.kind, 0.0, summary.wall_s, findings)]
+        if summary.tail_s:
+            spans.append(("after the end", summary.wall_s, summary.wall_s + summary.tail_s, {}))
+        return self._track("run", spans)
+
+    def _lines(self, timeline: Timeline) -> list[Event]:
+        sources = line_sources(self.profile)
+        spans = _stretches(map(int, timeline.line.dense(timeline.length)), timeline.step_s)
+        named = ((f"line {line}: {sources.get(line, '')}".rstrip(": "), *span) for line, *span in spans if line > 0)
+        return self._track("lines", ((name, start_s, end_s, {}) for name, start_s, end_s in named))
+
+    def _counters(self, timeline: Timeline) -> Iterator[Event]:
+        counters: list[tuple[str, str, Series | None]] = [
+            ("cores in use:", "work" if self.split else "user", timeline.work),
+            ("cores in use:", self.spin, timeline.spin if self.split else None),
+            ("cores in use:", "system", timeline.system),
+        ]
+        counters += [(f"gpu {track.index}", "busy", track.busy) for track in timeline.gpus]
+        for core in timeline.cores:
+            counters += [(f"cpu {core.cpu:03}", "own", core.own), (f"cpu {core.cpu:03}", "others", core.other)]
+        for name, key, series in counters:
+            if series is not None:
+                rates = [round(value / timeline.step_s, 2) for value in series.dense(timeline.length)]
+                for rate, start_s, _ in _stretches([*rates, 0.0], timeline.step_s):
+                    yield {
+                        "ph": "C",
+                        "pid": self.overview,
+                        "name": name,
+                        "ts": self._micros(start_s),
+                        "args": {key: rate},
+                    }
+
+    def _thread(self, track: ThreadTrack, timeline: Timeline, seen: set[int]) -> Iterator[Event]:
+        """A slice for each stretch of bins in which the thread mostly worked, or mostly spun."""
+        thread, step_s = self.profile.threads[track.thread], timeline.step_s
+        pid = self.base + thread.pid
+        tid = next(self.own_ids) if thread.tid is None or self.base + thread.tid in seen else self.base + thread.tid
+        seen.add(tid)
+        yield _name("thread", pid, tid, f"{thread.owner}: {thread.name}")
+        busy, spin = track.busy.dense(timeline.length), track.spin.dense(timeline.length)
+        working = "work" if self.split else "busy"
+        states = (
+            "" if used <= 0 else self.spin if 2 * spun > used else working
+            for used, spun in zip(busy, spin, strict=True)
+        )
+        for state, start_s, end_s in _stretches(states, step_s):
+            if state:
+                bins = slice(round(start_s / step_s), round(end_s / step_s))
+                args = {"cpu_s": round(sum(busy[bins]), 6)} | (
+                    {"spin_s": round(sum(spin[bins]), 6)} if self.split else {}
+                )
+                yield self._slice(pid, tid, state, start_s, end_s, args)
+
+
+def _name(kind: str, pid: int, tid: int, name: str) -> Event:
+    return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": clean(name)}}
+
+
+def _stretches(values: Iterable[Any], step_s: float) -> Iterator[tuple[Any, float, float]]:
+    """Each run of equal values, with its start and end."""
+    start = 0
+    for value, run in itertools.groupby(values):
+        end = start + len(list(run))
+        yield value, start * step_s, end * step_s
+        start = end
+
+
+def _lanes(marks: Iterable[Mark]) -> list[list[Mark]]:
+    """Slices on one track must nest, and the marks of different threads need not."""
+    lanes: list[tuple[list[Mark], list[float]]] = []
+    for mark in sorted(marks, key=lambda mark: (mark.start_s, -mark.end_s)):
+        for lane, open_ends in lanes:
+            while open_ends and open_ends[-1] <= mark.start_s:
+                open_ends.pop()
+            if not open_ends or mark.end_s <= open_ends[-1]:
+                lane.append(mark)
+                open_ends.append(mark.end_s)
+                break
+        else:
+            lanes.append(([mark], [mark.end_s]))
+    return [lane for lane, _ in lanes]

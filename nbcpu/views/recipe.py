@@ -1,0 +1,57 @@
+"""A recipe in the three forms that people paste: Python, a shell, and a kernel spec."""
+
+from __future__ import annotations
+
+import json
+import shlex
+
+from nbcpu.model.tuning import JobRecipe, Recipe
+
+Environment = dict[str, str | None]
+
+
+def recipe_blocks(recipe: Recipe) -> list[tuple[str, str]]:
+    """A title and the code for each form that has something to say."""
+    blocks = []
+    for index, job in enumerate(recipe.jobs or [JobRecipe(recipe.env, recipe.code)]):
+        forms = [
+            ("Python", _python(job, recipe)),
+            ("Shell, before the program or Jupyter starts", _shell(job.env)),
+            (_kernel_title(job.env), _kernel_spec(job.env)),
+        ]
+        blocks += [(f"Job {index}: {title}" if recipe.jobs else title, code) for title, code in forms if code]
+    return blocks
+
+
+def _python(job: JobRecipe, recipe: Recipe) -> str:
+    start = [
+        f"os.environ.pop({name!r}, None)" if value is None else f"os.environ[{name!r}] = {value!r}"
+        for name, value in job.env.items()
+    ]
+    later = [f"{name} = {value!r}" for name, value in recipe.params.items()] + job.code.strip().splitlines()
+    paragraphs = [
+        ["# First in a new process, before NumPy or torch is imported:", "import os", *start] if start else [],
+        ["# Just before the work:", *later] if later else [],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _shell(env: Environment) -> str:
+    lines = [f"export {shlex.quote(name)}={shlex.quote(value)}" for name, value in env.items() if value is not None]
+    if unset := _unset(env):
+        lines.append(f"unset {shlex.join(unset)}")
+    return "\n".join(lines)
+
+
+def _unset(env: Environment) -> list[str]:
+    return [name for name, value in env.items() if value is None]
+
+
+def _kernel_title(env: Environment) -> str:
+    return "kernel.json" + (" (it cannot unset variables: do that in the shell)" if _unset(env) else "")
+
+
+def _kernel_spec(env: Environment) -> str:
+    # Jupyter expands $NAME in these values.
+    values = {name: value.replace("$", "$$") for name, value in env.items() if value is not None}
+    return f'"env": {json.dumps(values, indent=2)}' if values else ""

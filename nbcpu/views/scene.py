@@ -1,0 +1,157 @@
+"""What the plots of a profile show. The picture and the interactive plots are drawn from the same scenes.
+
+Pillow does the arithmetic on whole heat maps, where NumPy must not be imported.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL import Image, ImageChops, ImageFilter
+
+from nbcpu.model.merge import start_offsets
+from nbcpu.model.profile import Profile
+from nbcpu.model.timeline import Series, Timeline
+from nbcpu.views import bands
+from nbcpu.views.bands import Band
+from nbcpu.views.verdict import hosts_of, is_brief, is_estimated
+from nbcpu.views.words import clean
+
+# The scheduler accounts in ticks of up to 10 ms, so finer detail is noise. Others' load is a difference of two
+# such accounts, and noisier.
+_SMOOTH_S = 0.02
+_SMOOTH_OTHERS_S = 0.06
+
+# Okabe and Ito's and Tol's colours, which colour-blind eyes tell apart: (on a light page, on a dark one).
+COLOURS = {
+    "work": ("#0072b2", "#4aa8e8"),
+    "spin": ("#e69f00", "#f0b030"),
+    "system": ("#cc79a7", "#d98cb8"),
+    "own": ("#44349c", "#a79bff"),
+    "other": ("#a39a8c", "#8a8274"),
+    "gpu": ("#009e73", "#2cc398"),
+    "line": ("#56606b", "#aab4bf"),
+}
+
+Legend = list[tuple[str, str]]  # a colour's name, and what it stands for
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One host."""
+
+    profile: Profile
+    timeline: Timeline
+    host: str  # empty unless there are several
+    offset_s: float
+    above: list[Band]  # lines and marks
+    below: list[Band]  # GPUs, cores and threads
+
+    @property
+    def end_s(self) -> float:
+        return self.offset_s + self.timeline.length * self.timeline.step_s
+
+    @property
+    def tail_start_s(self) -> float | None:
+        """Where the run ended, if pools were watched for more than a bin beyond that."""
+        start_s = self.offset_s + self.profile.summary.wall_s
+        return start_s if self.profile.summary.tail_s and self.end_s - start_s > self.timeline.step_s else None
+
+    def stack(self) -> list[list[float]]:
+        """Cores in use for work, spin and system, bin by bin."""
+        line = self.timeline
+        return [_rates(series, line) for series in (line.work, line.spin, line.system)]
+
+    def ceiling(self, stack: list[list[float]]) -> float:
+        """The top of the plot of totals: the allowed cores, unless that would flatten a small load."""
+        highest, capacity = max(1.0, *map(sum, zip(*stack, strict=True))), self.profile.machine.capacity
+        return 1.08 * (max(highest, capacity) if capacity <= 4 * highest else highest)
+
+    def heading(self, kind: str) -> tuple[str, Legend]:
+        split = self.profile.summary.spin_s is not None
+        spin = [("spin", "spin (estimated)" if is_estimated(self.profile) else "spin")] * split
+        others = any(track.other is not None for track in self.timeline.cores)
+        return {
+            "lines": ("Lines", [("line", "running")]),
+            "marks": ("Marks", [("line", "marked")]),
+            "total": ("Cores in use", [("work", "work" if split else "user"), *spin, ("system", "system")]),
+            "gpus": ("GPU", [("gpu", "busy")]),
+            "cores": (
+                "Each core",
+                [("own", "this workload"), ("other", "other processes" + ": unknown" * (not others))],
+            ),
+            "threads": ("Each thread", [("work", "work and system" if split else "busy"), *spin]),
+        }[kind]
+
+    def layers(self, band: Band, columns: int) -> tuple[Image.Image, Image.Image]:
+        """The band's two quantities in percent, a pixel a row and at most `columns` wide."""
+        exact = band.kind in ("lines", "marks")
+        first = self._percent([(row.first, row.members) for row in band.rows], columns, 0 if exact else _SMOOTH_S)
+        window_s = _SMOOTH_OTHERS_S if band.kind == "cores" else _SMOOTH_S
+        second = self._percent([(row.second, row.members) for row in band.rows], columns, window_s)
+        return (ImageChops.subtract(first, second) if band.kind == "threads" else first), second
+
+    def _percent(self, rows: list[tuple[Sequence[Series], int]], columns: int, window_s: float) -> Image.Image:
+        length, step_s = self.timeline.length, self.timeline.step_s
+        size = (min(columns, length), 1)
+        image = Image.new("L", (size[0], len(rows)))
+        for index, (series, members) in enumerate(rows):
+            if any(each.values for each in series):
+                row = Image.frombytes("F", (length, 1), _sum(series, length).tobytes())
+                scale = 100 / step_s / members
+                image.paste(_scaled(row.resize(size, Image.Resampling.BOX), scale), (0, index))
+        radius = (window_s * size[0] / (length * step_s) - 1) / 2
+        return image.filter(ImageFilter.BoxBlur((min(radius, size[0]), 0))) if radius > 0 else image
+
+
+def scenes_of(profile: Profile) -> list[Scene]:
+    hosts = hosts_of(profile)
+    return [
+        Scene(
+            host,
+            timeline,
+            clean(host.machine.host, 80) if profile.parts else "",
+            offset_s,
+            [band for make in (bands.lines_band, bands.marks_band) if (band := make(host, timeline)).rows],
+            [
+                band
+                for make in (bands.gpus_band, bands.cores_band, bands.threads_band)
+                if (band := make(host, timeline)).rows
+            ],
+        )
+        for host, offset_s in zip(hosts, start_offsets(hosts), strict=True)
+        if (timeline := host.timeline) and timeline.length and not is_brief(host)
+    ]
+
+
+def _scaled(row: Image.Image, scale: float) -> Image.Image:
+    return row.point(lambda value: value * scale + 0.5).convert("L")
+
+
+def _sum(series: Sequence[Series], length: int) -> array[float]:
+    values = array("f", bytes(4 * length))
+    for index, each in enumerate(series):
+        some = each.values[: max(0, length - each.start)]
+        span = slice(each.start, each.start + len(some))
+        values[span] = array("f", map(operator.add, values[span], some)) if index else some
+    return values
+
+
+def _rates(series: Series, timeline: Timeline) -> list[float]:
+    """Cores in use, as the mean over a window around each bin."""
+    values = [max(value, 0.0) / timeline.step_s for value in series.dense(timeline.length)]
+    reach = _SMOOTH_S / timeline.step_s / 2
+    if reach <= 0.5:
+        return values
+    sums = list(itertools.accumulate(values, initial=0.0))
+
+    def until(position: float) -> float:
+        whole = min(int(position), len(values) - 1)
+        return sums[whole] + (position - whole) * values[whole]
+
+    windows = ((max(0.0, at + 0.5 - reach), min(len(values), at + 0.5 + reach)) for at in range(len(values)))
+    return [max(0.0, until(end) - until(start)) / (end - start) for start, end in windows]

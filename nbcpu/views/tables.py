@@ -1,0 +1,226 @@
+"""The tables of the views, as cells of text: the terminal and HTML lay out the same ones."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from nbcpu.model.cpus import format_cpus
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import Pool, Process, Thread
+from nbcpu.views.verdict import hosts_of, is_estimated
+from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, share
+
+_MOST_ROWS = 24  # the rest is in to_dict() and to_frame()
+_OWNER_ORDER = {"main": 0, "python": 1, "unknown": 3}  # the pools come between
+
+
+@dataclass(frozen=True)
+class Table:
+    """`kinds` has a letter a column: t for text, n for a number, c for code, w for text that may wrap."""
+
+    title: str
+    columns: Sequence[str]
+    kinds: str
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    strong: int | None = None  # the row to highlight
+    order: Sequence[Sequence[float | None]] = field(default_factory=tuple)  # sort keys, where it can be sorted
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    """The sum of what is known, and unknown where nothing is."""
+    measured = [value for value in values if value is not None]
+    return sum(measured) if measured else None
+
+
+def owner_order(owner: str) -> tuple[int, str]:
+    return _OWNER_ORDER.get(owner, 2), owner
+
+
+def process_names(processes: Sequence[Process]) -> dict[tuple[str, int], str]:
+    """A name for each host and pid, which tells it from the others."""
+    uses = Counter((process.host, process.name) for process in processes)
+    return {(p.host, p.pid): p.name if uses[p.host, p.name] == 1 else f"{p.name} {p.pid}" for p in processes}
+
+
+def _places(profile: Profile) -> dict[tuple[str, int], str]:
+    names = process_names(profile.processes)
+    return {key: f"{key[0]}: {name}" for key, name in names.items()} if profile.parts else names
+
+
+def _left_out(amount: int, noun: str) -> str:
+    return f"{count(amount - _MOST_ROWS, 'more ' + noun)} not shown." if amount > _MOST_ROWS else ""
+
+
+def lines_table(profile: Profile) -> Table:
+    longest = sorted(profile.lines, key=lambda line: -max(line.wall_s, line.cpu_s or 0))[:_MOST_ROWS]
+    rows = [
+        [
+            str(line.line) if line.file is None else f"{line.file.rpartition('/')[2]}:{line.line}",
+            seconds(line.wall_s),
+            seconds(line.cpu_s),
+            about(seconds(line.spin_s), is_estimated(profile)),
+            line.source.strip(),
+            line.frame or "",
+        ]
+        for line in sorted(longest, key=lambda line: (line.file or "", line.line))
+    ]
+    note = f"Sampled, so estimates. {_left_out(len(profile.lines), 'line')}"
+    return Table("Lines", ["line", "wall", "CPU", "spin", "source", "busiest frame"], "nnnncw", rows, note.strip())
+
+
+def libraries_table(profile: Profile) -> Table:
+    busiest = sorted(profile.libraries, key=lambda library: -library.work_s - library.spin_s)
+    rows = [[library.name, seconds(library.work_s), seconds(library.spin_s)] for library in busiest[:_MOST_ROWS]]
+    return Table("Native libraries", ["library", "work", "spin"], "cnn", rows, _left_out(len(busiest), "row"))
+
+
+def hosts_table(profile: Profile) -> Table:
+    rows = [
+        [
+            part.machine.host,
+            seconds(part.summary.wall_s),
+            seconds(part.summary.cpu_s),
+            f"{number(part.summary.cores_used)} of {part.machine.capacity:g}",
+            about(percent(share(part.summary.spin_s, part.summary.cpu_s)), is_estimated(part)),
+            part.title,
+        ]
+        for part in profile.parts
+    ]
+    return Table("Hosts", ["host", "wall", "CPU", "cores used", "spin", "command"], "tnnnnc", rows)
+
+
+def _tally(words: Iterable[str]) -> str:
+    common = Counter(words).most_common()
+    shown = [word if uses == 1 else f"{word} ({uses})" for word, uses in common[:4]]
+    return ", ".join(shown + ["…"] * (len(common) > 4))
+
+
+def _masks(threads: Sequence[Thread]) -> str:
+    masks = {thread.affinity for thread in threads if thread.affinity is not None}
+    if len(masks) < 2:
+        return format_cpus(masks.pop()) if masks else UNKNOWN
+    return f"{format_cpus(set().union(*masks))} ({len(masks)} masks)"
+
+
+def _members(threads: Sequence[Thread]) -> str:
+    listed = sum(thread.tid is not None for thread in threads)
+    return str(listed) if listed == len(threads) else f"{listed}+" if listed else "many"
+
+
+def _by_owner(threads: Iterable[Thread]) -> dict[tuple[str, int, str], list[Thread]]:
+    groups = defaultdict(list)
+    for thread in threads:
+        groups[thread.host, thread.pid, thread.owner].append(thread)
+    return groups
+
+
+def threads_table(profile: Profile) -> Table:
+    """The busiest groups of threads, by process and owner."""
+    groups, places = _by_owner(profile.threads), _places(profile)
+    rank = {key: index for index, key in enumerate(places)}
+    busiest = sorted(groups, key=lambda key: -(total(t.cpu_s for t in groups[key]) or 0))[:_MOST_ROWS]
+    rows = []
+    for key in sorted(busiest, key=lambda key: (rank.get(key[:2], len(rank)), key[:2], owner_order(key[2]))):
+        threads = groups[key]
+        rows.append(
+            [
+                places.get(key[:2], f"pid {key[1]}"),
+                key[2],
+                _members(threads),
+                seconds(total(thread.cpu_s for thread in threads)),
+                about(seconds(total(thread.spin_s for thread in threads)), is_estimated(profile)),
+                seconds(total(thread.sys_s for thread in threads)),
+                seconds(total(thread.runqueue_wait_s for thread in threads)),
+                _masks(threads),
+            ]
+        )
+    columns = ["process", "owner", "threads", "CPU", "spin", "system", "queued", "may run on"]
+    return Table("Threads", columns, "ttnnnnnw", rows, _left_out(len(groups), "group"))
+
+
+def owners_table(threads: Sequence[Thread]) -> Table:
+    """What these threads are: every live one, by owner."""
+    groups = _by_owner(threads)
+    rows = [
+        [key[2], _members(group), seconds(total(t.cpu_s for t in group)), _masks(group), _tally(t.name for t in group)]
+        for key, group in sorted(groups.items(), key=lambda item: owner_order(item[0][2]))
+    ]
+    return Table(f"Threads ({len(threads)})", ["owner", "threads", "CPU so far", "may run on", "names"], "tnntw", rows)
+
+
+def each_thread_table(threads: Sequence[Thread]) -> Table:
+    rows = [
+        [t.owner, known(t.tid), t.name, seconds(t.cpu_s), known(t.last_cpu), _masks([t])]
+        for t in sorted(threads, key=lambda thread: owner_order(thread.owner))
+    ]
+    return Table("Each thread", ["owner", "id", "name", "CPU so far", "last on", "may run on"], "tntnnt", rows)
+
+
+def _waiting(pool: Pool) -> str:
+    return known(pool.wait_policy) + (f", spins ~{pool.spin_ms:g} ms" if pool.spin_ms else "")
+
+
+def _sources(pool: Pool) -> str:
+    settings = defaultdict(list)
+    for name, source in pool.sources.items():
+        settings[source].append(name.removesuffix("_policy"))
+    return "; ".join(f"{', '.join(names)}: {source}" for source, names in settings.items())
+
+
+def _library(pool: Pool) -> str:
+    return f"{pool.library} {pool.version or ''}".strip()
+
+
+def pools_table(pools: Sequence[Pool], places: dict[tuple[str, int], str] | None = None) -> Table:
+    """With `places`, pools that are alike in several processes share a row."""
+    copies = Counter(pool.library for pool in {(pool.library, pool.path): pool for pool in pools}.values())
+    alike = defaultdict(list)
+    for pool in pools:
+        folder = (pool.path or "").replace("\\", "/").split("/")[-3:-1] if copies[pool.library] > 1 else []
+        name = f"{_library(pool)} ({'/'.join(folder)})" if folder else _library(pool)
+        cells = (name, known(pool.threads), _waiting(pool), known(pool.binding), _sources(pool))
+        alike[cells].append((places or {}).get((pool.host, pool.pid), f"pid {pool.pid}"))
+    rows = [[*cells, _tally(users) if places else ""] for cells, users in alike.items()]
+    return Table("Pools", ["pool", "threads", "wait policy", "binding", "set by", "in"], "tnttww", rows)
+
+
+def profile_pools_table(profile: Profile) -> Table:
+    several = len({(pool.host, pool.pid) for pool in profile.pools}) > 1 or len(hosts_of(profile)) > 1
+    return pools_table(profile.pools, _places(profile) if several else None)
+
+
+def pool_use_table(profile: Profile) -> Table:
+    """Which of the root's pools the cell loaded, resized and used."""
+    before = {(pool.library, pool.path): pool for pool in profile.pools_before}
+    root = profile.processes[0].pid if profile.processes else None
+    rows = []
+    for pool in profile.pools:
+        if root not in (None, pool.pid):
+            continue
+        old = before.get((pool.library, pool.path))
+        change = (
+            "loaded" if old is None else "" if old.threads == pool.threads else f"resized from {known(old.threads)}"
+        )
+        workers = [t for t in profile.threads if (t.pid, t.owner) == (pool.pid, pool.owner) and t.cpu_s]
+        if any(other.owner == pool.owner and other.path in {t.runtime for t in workers} for other in profile.pools):
+            workers = [t for t in workers if t.runtime in (None, pool.path) or pool.library == "torch"]
+        use = f"{count(len(workers), pool.owner + ' worker')}, {seconds(total(t.cpu_s for t in workers))} of CPU"
+        rows.append([_library(pool), known(pool.threads), _waiting(pool), change, use if workers else "no worker ran"])
+    note = "The calling thread takes a share of each pool's work." if rows else "No thread pool is loaded."
+    return Table("Pools in this cell", ["pool", "threads", "wait policy", "change", "use"], "tnttw", rows, note)
+
+
+def without_empty_columns(table: Table) -> Table:
+    kept = [index for index in range(len(table.columns)) if any(row[index] for row in table.rows)]
+    return Table(
+        table.title,
+        [table.columns[index] for index in kept],
+        "".join(table.kinds[index] for index in kept),
+        [[row[index] for index in kept] for row in table.rows],
+        table.note,
+        table.strong,
+        [[keys[index] for index in kept] for keys in table.order],
+    )

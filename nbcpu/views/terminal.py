@@ -1,0 +1,92 @@
+"""Paragraphs, tables and bars in characters."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from dataclasses import dataclass
+
+from nbcpu.views.tables import Table, without_empty_columns
+from nbcpu.views.words import clean
+
+_STYLES = {"bold": "1", "dim": "2", "ok": "1;34", "note": "1", "problem": "1;33", "own": "34"}
+_NARROWEST_COLUMN = 14
+_LEVELS = "·▁▂▃▄▅▆▇█"
+
+# For a stream that cannot encode the others.
+ASCII_STAND_INS = str.maketrans("·▁▂▃▄▅▆▇█░…→±", ".1234567#o~>~")
+
+
+@dataclass(frozen=True)
+class Terminal:
+    color: bool
+    width: int
+
+    def paint(self, text: str, style: str | None) -> str:
+        return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.color and style and text else text
+
+    def paragraph(self, text: str, style: str | None = None, first: str = "", rest: str | None = None) -> list[str]:
+        lines = textwrap.wrap(
+            clean(text),
+            max(self.width, 40),
+            initial_indent=first,
+            subsequent_indent=" " * len(first) if rest is None else rest,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        return [self.paint(line, style) for line in lines]
+
+    def facts(self, title: str, facts: list[tuple[str, str]]) -> list[str]:
+        indent = max(len(name) for name, _ in facts)
+        lines = [line for name, text in facts for line in self.paragraph(text, first=f"  {clean(name):{indent}}  ")]
+        return [self.paint(title, "bold"), *lines]
+
+    def table(self, table: Table) -> list[str]:
+        if not table.rows:
+            return []
+        table = without_empty_columns(table)
+        rows = [list(table.columns), *([clean(cell, 400) for cell in row] for row in table.rows)]
+        widths = self._fit([max(map(len, column)) for column in zip(*rows, strict=True)], table.kinds)
+        lines = [self.paint(table.title, "bold")]
+        for index, row in enumerate(rows):
+            style = "dim" if index == 0 else "bold" if index - 1 == table.strong else None
+            lines += [self.paint(line, style) for line in _row(row, widths, table.kinds)]
+        return lines + self.paragraph(table.note, "dim", "  ")
+
+    def _fit(self, widths: list[int], kinds: str) -> list[int]:
+        """Narrows the widest columns of text until the table fits. Numbers are never cut."""
+        flexible = [index for index, kind in enumerate(kinds) if kind != "n"]
+        while flexible and sum(widths) + 2 * len(widths) > self.width:
+            widest = max(flexible, key=widths.__getitem__)
+            if widths[widest] <= _NARROWEST_COLUMN:
+                break
+            widths[widest] -= 1
+        return widths
+
+    def bar(self, own: float, other: float, length: int) -> str:
+        ours = round(_clamp(own) * length)
+        theirs = min(round(_clamp(other) * length), length - ours)
+        return self.paint("█" * ours, "own") + self.paint("░" * theirs + "·" * (length - ours - theirs), "dim")
+
+
+def level(fraction: float | None) -> str:
+    """A bar one character wide."""
+    return "?" if fraction is None else _LEVELS[round(_clamp(fraction) * (len(_LEVELS) - 1))]
+
+
+def _clamp(fraction: float) -> float:
+    return min(max(fraction, 0.0), 1.0)
+
+
+def _row(cells: list[str], widths: list[int], kinds: str) -> list[str]:
+    columns = [
+        [cell] if len(cell) <= width else [clean(cell, width)] if kind == "c" else textwrap.wrap(cell, width)
+        for cell, width, kind in zip(cells, widths, kinds, strict=True)
+    ]
+    return [
+        "".join(
+            f"  {cell:{'>' if kind == 'n' else '<'}{width or 1}}"
+            for cell, width, kind in zip(line, widths, kinds, strict=True)
+        ).rstrip()
+        for line in itertools.zip_longest(*columns, fillvalue="")
+    ]

@@ -1,0 +1,167 @@
+"""What a view opens with: one sentence, and the few figures behind it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbcpu.model.cpus import format_cpus
+from nbcpu.model.machine import Machine
+from nbcpu.model.profile import SHORTEST_RATE_S, Profile
+from nbcpu.model.tuning import Estimate, Tuning
+from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, settings_label, share
+
+_TAIL_WORTH_SAYING_S = 0.02  # less than two scheduler ticks may be the cell's own last moments
+
+
+@dataclass(frozen=True)
+class Verdict:
+    severity: str  # ok, note or problem
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: str
+    label: str
+
+
+def hosts_of(profile: Profile) -> tuple[Profile, ...]:
+    return profile.parts or (profile,)
+
+
+def is_estimated(profile: Profile) -> bool:
+    return profile.summary.spin_method == "estimated"
+
+
+def is_brief(profile: Profile) -> bool:
+    """Too short for rates, and with nothing after it: there is nothing to draw."""
+    summary = profile.summary
+    return summary.wall_s < SHORTEST_RATE_S and (summary.tail_cpu_s or 0) < _TAIL_WORTH_SAYING_S
+
+
+def profile_verdict(profile: Profile) -> Verdict:
+    summary = profile.summary
+    subject = "job" if profile.parts else profile.kind
+    ending = {"error": f"The {subject} failed", "interrupted": f"The {subject} was interrupted"}.get(summary.outcome)
+    opening = f"{ending} after {seconds(summary.wall_s)}. " if ending else ""
+    problems = [finding for finding in profile.findings if finding.severity == "problem"]
+    if problems:
+        more = f" ({count(len(problems) - 1, 'more problem')} below.)" if problems[1:] else ""
+        return Verdict("problem", opening + problems[0].headline + more)
+    if summary.cpu_s is None:
+        return Verdict("note", f"{opening}CPU use could not be measured.")
+    if summary.cores_used is None:
+        return Verdict("note", f"{opening}Too short to judge: rates need at least {seconds(SHORTEST_RATE_S)}.")
+    use = "mostly waited" if summary.cores_used < 0.1 else f"kept {_cores(profile)} cores busy"
+    if ending:
+        return Verdict("note", f"{opening}Until then it {use}, and no problem was found.")
+    return Verdict("ok", f"Healthy: the {subject} {use}, and no problem was found.")
+
+
+def _cores(profile: Profile) -> str:
+    used = profile.summary.cores_used
+    capacity = sum(host.machine.capacity for host in hosts_of(profile))
+    return UNKNOWN if used is None else f"{used:.{1 if used >= 0.95 else 2}f} of {capacity:g}"
+
+
+def profile_figures(profile: Profile) -> list[Figure]:
+    summary, estimated = profile.summary, is_estimated(profile)
+    wall = Figure(seconds(summary.wall_s), "wall time")
+    if summary.wall_s < SHORTEST_RATE_S:
+        return [wall]
+    limited = any(host.machine.capacity < len(host.machine.allowed) for host in hosts_of(profile))
+    cores = Figure(_cores(profile), "cores used (of the quota)" if limited else "cores used")
+    if summary.cpu_s is not None and summary.cpu_s < SHORTEST_RATE_S:  # a share of a tick or two is noise
+        return [wall, cores, Figure(seconds(summary.cpu_s), "CPU time")]
+    spin = about(percent(share(summary.spin_s, summary.cpu_s)), estimated)
+    return [
+        wall,
+        cores,
+        Figure(spin, "wasted in spin (estimated)" if estimated else "wasted in spin"),
+        Figure(percent(share(summary.sys_s, summary.cpu_s)), "system time"),
+    ]
+
+
+def cpu_account(profile: Profile) -> str:
+    """Where the CPU time went, in and after the cell."""
+    summary, estimated = profile.summary, is_estimated(profile)
+    if summary.cpu_s is None or is_brief(profile):
+        return ""
+    user = f"{seconds(summary.user_s)} user"
+    if summary.spin_s is not None:
+        work, spin = (about(seconds(value), estimated) for value in (summary.work_s, summary.spin_s))
+        cuda = f" ({seconds(summary.gpu_wait_s)} of it waiting for CUDA)" if summary.gpu_wait_s else ""
+        user = f"{work} work + {spin} spin{cuda}"
+    facts = [f"CPU time {seconds(summary.cpu_s)} = {user} + {seconds(summary.sys_s)} system."]
+    if (summary.runqueue_wait_s or 0) >= 0.05 * max(summary.cpu_s, summary.wall_s):
+        facts.append(f"Threads queued for a CPU for {seconds(summary.runqueue_wait_s)}.")
+    if summary.throttled_s:
+        facts.append(f"The quota throttled it for {seconds(summary.throttled_s)}.")
+    if (summary.tail_cpu_s or 0) >= _TAIL_WORTH_SAYING_S:
+        facts.append(f"After the end, pools burnt {seconds(summary.tail_cpu_s)} more in {seconds(summary.tail_s)}.")
+    for gpu in profile.gpus:
+        if gpu.ours is not False:
+            where = f" on {gpu.host}" if profile.parts else ""
+            facts.append(f"GPU {gpu.index}{where} ({gpu.name}) was {percent(share(gpu.busy_s, summary.wall_s))} busy.")
+    return " ".join(facts)
+
+
+def machine_facts(machine: Machine) -> list[tuple[str, str]]:
+    layout = [(machine.sockets, "socket"), (machine.numa_nodes, "NUMA node"), (machine.physical_cores, "physical core")]
+    sizes = [f"{noun}s unknown" if amount is None else count(amount, noun) for amount, noun in layout]
+    quota = "none found" if machine.quota is None else f"{count(machine.quota, 'CPU')} ({known(machine.quota_source)})"
+    facts = [
+        ("Host", ", ".join(filter(None, [machine.host, machine.model, machine.platform]))),
+        ("Topology", ", ".join([*sizes, count(len(machine.cpus), "logical CPU")])),
+        ("Allowed CPUs", f"{format_cpus(machine.allowed)} ({len(machine.allowed)} of {len(machine.cpus)})"),
+        ("cgroup quota", quota),
+    ]
+    if (machine.numa_nodes or 0) > 1:
+        for node in sorted({place.node for place in machine.cpus if place.node is not None}):
+            facts.append((f"Node {node}", format_cpus(place.cpu for place in machine.cpus if place.node == node)))
+    if machine.versions:
+        facts.append(("Versions", ", ".join(f"{name} {version}" for name, version in machine.versions.items())))
+    return facts
+
+
+def tuning_verdict(tuning: Tuning) -> Verdict:
+    tried = count(sum(trial.status != "skipped" for trial in tuning.trials), "setting")
+    if tuning.outcome == "running":
+        return Verdict("note", f"Searching: {tried} tried so far.")
+    opening = "Interrupted. " if tuning.outcome == "interrupted" else ""
+    if tuning.improved:
+        gains = [_gain(tuning.speedup, "faster", "slower", "the same speed")]
+        gains.append(_gain(tuning.cpu_saving, "less CPU time", "more CPU time", "the same CPU time"))
+        proof = ", with ".join(filter(None, gains))
+        return Verdict("ok", f"{opening}Use {settings_label(tuning.best.settings)}{': ' if proof else ''}{proof}.")
+    if not any(trial.wall_s for trial in (tuning.baseline, *tuning.trials)):
+        reason = f": {tuning.baseline.reason}" if tuning.baseline.reason else "."
+        return Verdict("problem", f"{opening}No trial finished{reason}")
+    if opening:
+        return Verdict("note", f"{opening}Keep your settings: no gain was confirmed among {tried} so far.")
+    return Verdict("ok", f"Keep your settings: of {tried} tried, none proved better beyond the noise.")
+
+
+def _gain(ratio: Estimate | None, better: str, worse: str, same: str) -> str:
+    if ratio is None or ratio.value <= 0:
+        return ""
+    low, high = ratio.low, ratio.high
+    if abs(ratio.value - 1) < 0.03 or (low is not None and high is not None and low <= 1 <= high):
+        return same
+    if ratio.value < 1:
+        return f"{percent(1 / ratio.value - 1)} {worse}"
+    interval = "" if low is None or high is None else f" ({number(low)} to {number(high)})"
+    return f"{number(ratio.value)} times {better}{interval}"
+
+
+def tuning_figures(tuning: Tuning) -> list[Figure]:
+    def change(before: Estimate | None, after: Estimate | None) -> str:
+        old, new = (seconds(None if estimate is None else estimate.value) for estimate in (before, after))
+        return f"{old} → {new}" if tuning.improved else old
+
+    return [
+        Figure(change(tuning.baseline.wall, tuning.best.wall), "wall time"),
+        Figure(change(tuning.baseline.cpu, tuning.best.cpu), "CPU time"),
+        Figure(str(sum(len(trial.wall_s) for trial in tuning.trials)), "timed runs"),
+        Figure(seconds(tuning.elapsed_s), f"of search, for the goal {tuning.goal}"),
+    ]

@@ -1,0 +1,115 @@
+"""Numbers and users' text as every view spells them."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from nbcpu.model.settings import Settings
+
+UNKNOWN = "unknown"
+
+
+def clean(text: str, most: int | None = None) -> str:
+    """One printable line of at most `most` characters: escapes, newlines and stray bytes are spelled out."""
+    if not text.isprintable():
+        text = "".join(map(_printable, text))
+    return text if most is None or len(text) <= most else text[: most - 1] + "…"
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    if "\udc80" <= character <= "\udcff":  # how Python keeps a byte that is not UTF-8
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return ascii(character)[1:-1]
+
+
+def number(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if value == 0:
+        return "0"
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    if value == 0 or abs(value) >= 0.9995:
+        return f"{number(value)} s"
+    if abs(value) < 0.0001:
+        return "<0.1 ms"
+    return f"{value * 1000:.{0 if abs(value) >= 0.01 else 1}f} ms"
+
+
+def share(part: float | None, whole: float | None) -> float | None:
+    return None if part is None or not whole else part / whole
+
+
+def percent(fraction: float | None) -> str:
+    if fraction is None or not math.isfinite(fraction):
+        return UNKNOWN
+    return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
+
+
+def about(text: str, estimated: bool) -> str:
+    return f"~{text}" if estimated and text != UNKNOWN else text
+
+
+def known(value: object) -> str:
+    return UNKNOWN if value is None else str(value)
+
+
+def count(amount: float, noun: str) -> str:
+    plural = "" if amount == 1 else "es" if noun.endswith("s") else "s"
+    return f"{amount:g} {noun}{plural}"
+
+
+def settings_label(settings: Settings, empty: str = "current settings") -> str:
+    """`2 threads, passive, CPUs 0-3, num_workers=4`: only what is named."""
+    parts = []
+    if settings.threads is not None:
+        parts.append(count(settings.threads, "thread"))
+    if settings.wait is not None:
+        parts.append("default wait" if settings.wait == "default" else settings.wait)
+    if settings.affinity is not None:
+        parts.append(f"CPUs {settings.affinity}")
+    parts += [f"no {name}" if value is None else f"{name}={value}" for name, value in settings.env.items()]
+    parts += [f"{name}={value!r}" for name, value in settings.params.items()]
+    if settings.jobs != 1:
+        parts.append(count(settings.jobs, "job"))
+    return clean(", ".join(parts)) or empty
+
+
+def evidence_label(evidence: dict[str, Any], cost_s: float | None) -> str:
+    facts = [_fact(name, value) for name, value in evidence.items() if value not in (None, "", [], (), {})]
+    if cost_s:
+        facts.insert(0, f"cost {seconds(cost_s)} of CPU")
+    return " · ".join(clean(fact, 90) for fact in facts)
+
+
+def _fact(name: str, value: Any) -> str:
+    measured = isinstance(value, int | float) and not isinstance(value, bool)
+    if measured and name.endswith("_s") and not name.endswith("_per_s"):
+        return f"{name[:-2].replace('_', ' ')} {seconds(value)}"
+    shown = percent(value) if measured and name.endswith("share") else _value(value)
+    return f"{name if name.isupper() else name.replace('_', ' ')} {shown}"
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return number(value)
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_value, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{name}={_value(item)}" for name, item in value.items())
+    return known(value)
+
+
+def code_spans(text: str) -> list[str]:
+    """Prose and `code` by turns, starting with prose."""
+    return re.split(r"`([^`]+)`", clean(text))
