@@ -18,6 +18,12 @@ _THREAD_VARIABLE = re.compile(r"(OMP|GOMP|KMP|MKL|OPENBLAS|BLIS)_.*|.*_NUM_THREA
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
+def without_thread_variables():
+    kept = {name: value for name, value in os.environ.items() if not _THREAD_VARIABLE.fullmatch(name)}
+    kept.pop("PYTEST_CURRENT_TEST", None)  # with it, ipykernel does not forward native output
+    return kept
+
+
 class CellFailed(AssertionError):
     """A cell that should have run raised instead."""
 
@@ -69,15 +75,13 @@ class Kernel:
     """Starts with no thread variables but those in `env`. `prefix` goes before the command, as `taskset` would."""
 
     def __init__(self, env=None, *, cwd=None, prefix=(), load=True):
-        inherited = {name: value for name, value in os.environ.items() if not _THREAD_VARIABLE.fullmatch(name)}
         command = [sys.executable, "-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:"]
         self.widgets = {}  # the state of every open widget, by its id
         self._runs = {}
         self.manager = KernelManager()
         self.manager._kernel_spec = KernelSpec(argv=[*prefix, *command, "-f", "{connection_file}"], language="python")
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        inherited.pop("PYTEST_CURRENT_TEST", None)  # with it, ipykernel does not forward native output
-        self.manager.start_kernel(env=inherited | (env or {}), cwd=cwd and str(cwd), **quiet)
+        self.manager.start_kernel(env=without_thread_variables() | (env or {}), cwd=cwd and str(cwd), **quiet)
         self.client = self.manager.client()
         self.client.start_channels()
         try:

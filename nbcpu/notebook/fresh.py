@@ -1,0 +1,39 @@
+"""`--fresh`: the code runs in a new process, on a copy of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+
+from nbcpu.api.profiling import Profile
+from nbcpu.api.rerun import CancelledError, CellCopy, RerunError
+from nbcpu.model.settings import Settings
+from nbcpu.notebook.call import Call
+from nbcpu.notebook.cell import UserCell
+
+
+def run_fresh(
+    call: Call, cell: UserCell, settings: Settings, interval_s: float, deliver: Callable[[Profile], None]
+) -> None:
+    if "--fresh" not in call.flags:
+        flag = next(flag for flag in ("--wait", "--env", "--unset") if flag in call.flags)
+        call.tell(f"{flag} implies --fresh: this runs in a new process, on a copy of its inputs, and assigns nothing.")
+    copy = CellCopy(cell.source, cell.python, cell.namespace, allow_writes="--allow-writes" in call.flags)
+    failure: RerunError | None = None
+    try:
+        with contextlib.closing(copy):
+            profile = copy.run(settings, interval_s=interval_s, on_output=_pass_on)
+    except RerunError as error:
+        failure, profile = error, error.profile
+    if profile:
+        call.keep(profile)
+        deliver(profile)
+    if isinstance(failure, CancelledError):
+        call.end_interrupted()
+    elif failure:
+        raise failure
+
+
+def _pass_on(stream: str, text: str) -> None:
+    print(text, end="", file=sys.stderr if stream == "stderr" else sys.stdout)

@@ -1,0 +1,81 @@
+"""The functions that IPython calls. What a magic does is imported at its first use."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import needs_local_scope, no_var_expand
+
+from nbcpu.model.errors import NbcpuError
+from nbcpu.notebook.call import Call, printable
+from nbcpu.notebook.cell import Ending, run_to_end
+from nbcpu.notebook.help import HELP
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+_MODULES = {
+    "%cpuprofile": "profiling",
+    "%%cpuprofile": "profiling",
+    "%%threads": "profiling",
+    "%threads": "threads",
+    "%%cputune": "tuning",
+}
+MAGICS = [(magic.lstrip("%"), "cell" if magic.startswith("%%") else "line") for magic in _MODULES]
+
+
+def make_magic(shell: InteractiveShell, name: str) -> Callable[..., Any]:
+    """Both forms put the error's own traceback back while it leaves them, so that no frame of ours is in it."""
+
+    def magic(line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        __tracebackhide__ = True  # Python 3.10 adds the frame regardless
+        ending = run_to_end(_perform(shell, name, line, cell, local_ns, can_await=False))
+        if ending.error is None:
+            return ending.value
+        traceback = ending.error.__traceback__
+        try:
+            raise ending.error
+        finally:
+            ending.error.__traceback__ = traceback
+
+    async def awaited(line: str, cell: str | None, local_ns: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        ending = await _perform(shell, name, line, cell, local_ns, can_await=True)
+        if ending.error is None:
+            return ending.value
+        traceback = ending.error.__traceback__
+        try:
+            raise ending.error
+        finally:
+            ending.error.__traceback__ = traceback
+
+    magic.__name__, magic.__doc__ = name, HELP[name]
+    vars(magic)["awaited"] = awaited  # for awaiting.py
+    marked: Callable[..., Any] = no_var_expand(needs_local_scope(magic))
+    return marked
+
+
+async def _perform(
+    shell: InteractiveShell, name: str, line: str, cell: str | None, local_ns: dict[str, Any] | None, *, can_await: bool
+) -> Ending:
+    try:
+        call = Call(shell, name, line, cell, local_ns)
+        call.can_await = can_await
+        with contextlib.ExitStack() as stack:
+            Call.running.append(call)
+            stack.callback(Call.running.remove, call)
+            try:
+                await importlib.import_module(f"nbcpu.notebook.{_MODULES[call.magic]}").perform(call)
+                call.catch_up()
+                return call.ending
+            except KeyboardInterrupt:
+                pass
+        call.warn(f"{call.magic} was interrupted outside your code.")
+        call.end_interrupted()
+        return call.ending
+    except NbcpuError as error:
+        return Ending(error=UsageError(printable(str(error))))

@@ -1,0 +1,57 @@
+"""Running the user's code in the kernel while it is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nbcpu.api.profiling import Cell, Profile, Recording
+from nbcpu.api.threads import limited
+from nbcpu.model.settings import Settings
+from nbcpu.notebook.cell import Ending, UserCell
+from nbcpu.notebook.interrupts import InterruptHold
+
+
+@dataclass
+class Recorded:
+    ending: Ending = field(default_factory=lambda: Ending(error=KeyboardInterrupt()))  # until the code has run
+    profile: Profile | None = None
+    changes: tuple[str, ...] = ()  # what was set for this run, and what could not be
+    failures: list[str] = field(default_factory=list)  # of ours; the code ran regardless
+    interrupted: bool = False  # while nbcpu was starting or stopping
+    forked: bool = False  # this process is a child that ran on past the end of the code
+
+
+async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) -> Recorded:
+    """Raises only where the settings cannot be applied, and then before the code runs."""
+    result, pid = Recorded(), os.getpid()
+    with InterruptHold() as hold:
+        restore = contextlib.ExitStack()
+        if settings.threads or settings.affinity:
+            result.changes = tuple(restore.enter_context(limited(settings.threads, settings.affinity)))
+        recording = Recording(interval_s, Cell(cell.filename, cell.source), "cell")
+        started = _attempt(recording.start, "the recording could not start", result)
+        if not hold.arrived:
+            result.ending = await cell.run(hold, recording.suspended_at if started else lambda line: None)
+        if os.getpid() != pid:
+            return Recorded(result.ending, forked=True)
+
+        def stop() -> None:
+            result.profile = recording.stop(result.ending.outcome)
+
+        if started:
+            _attempt(stop, "the recording failed", result)
+        _attempt(restore.close, "the kernel's settings could not be restored", result)
+        result.interrupted = hold.arrived
+    return result
+
+
+def _attempt(step: Callable[[], object], failure: str, result: Recorded) -> bool:
+    try:
+        step()
+    except (Exception, KeyboardInterrupt) as error:
+        result.failures.append(f"{failure}: {str(error) or type(error).__name__}")
+        return False
+    return True

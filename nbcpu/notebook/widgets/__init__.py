@@ -1,0 +1,1 @@
+"""The live views. Only this package imports ipywidgets."""

@@ -1,0 +1,128 @@
+"""The strip under a view's buttons: progress and Cancel while a job runs, then what came of it."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from nbcpu.model.errors import NbcpuError
+from nbcpu.notebook.progress import progress_line
+from nbcpu.notebook.widgets.jobs import Job, Jobs, Wait
+from nbcpu.notebook.widgets.parts import button, label, replace_children, row, set_visible
+from nbcpu.views.html import code_html, message_html
+
+if TYPE_CHECKING:
+    from nbcpu.api.rerun import Progress
+
+_MOST_OUTPUT = 8000  # characters; the end of a re-run's output is kept
+_REDRAW_S = 0.5  # output is drawn no more often, since drawing runs beside the re-run
+
+
+class Activity:
+    def __init__(self, jobs: Jobs) -> None:
+        self.buttons: list[ipywidgets.Button] = []  # those that start a job
+        self._jobs = jobs
+        self._job: Job | None = None
+        self._printed, self._printed_at = "", 0.0
+        self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "180px", "flex": "none"})
+        self._doing = ipywidgets.HTML(layout={"margin": "2px 8px"})
+        self._cancel = button("Cancel", "Stop; so does Interrupt", self.cancel)
+        self._progress = row(self._cancel, self._bar, self._doing)
+        self._message, self._output, self._offers = ipywidgets.HTML(), ipywidgets.HTML(), row()
+        self.box = ipywidgets.VBox([self._progress, self._message, self._offers, self._output])
+        set_visible(self._progress, False)
+        set_visible(self._cancel, False)
+
+    @property
+    def busy(self) -> bool:
+        return self._job is not None
+
+    def start(
+        self, doing: str, begin: Callable[[], Wait | None], on_error: Callable[[BaseException], None] | None = None
+    ) -> None:
+        """A second click, which may arrive before the buttons look disabled, does nothing."""
+
+        def begin_and_offer_cancel() -> Wait | None:
+            wait = begin()
+            set_visible(self._cancel, wait is not None)  # while the main thread is busy, no click arrives
+            return wait
+
+        def end(error: BaseException | None) -> None:
+            self._job = None
+            self.stop_progress()
+            self._draw_output()
+            self.explain(error)
+            if error and on_error:
+                on_error(error)
+            self._enable(True)
+
+        if self._job is None:
+            self._job = Job(begin_and_offer_cancel, end)
+            self._enable(False)
+            self.clear()
+            set_visible(self._cancel, False)
+            self.show_progress(doing)
+            self._jobs.submit(self._job)
+
+    def cancel(self) -> None:
+        if job := self._job:
+            job.cancel.set()
+            self._doing.value = label("Cancelling…")
+
+    def show_progress(self, doing: str, fraction: float | None = None) -> None:
+        self._doing.value = label(doing)
+        self._bar.value = fraction or 0
+        set_visible(self._progress, True)
+
+    def follow(self, progress: Progress, before: str = "") -> None:
+        self.show_progress(before + progress_line(progress), progress.fraction)
+
+    def stop_progress(self) -> None:
+        set_visible(self._progress, False)
+
+    def clear(self) -> None:
+        self._message.value = self._output.value = self._printed = ""
+        replace_children(self._offers, [])
+
+    def say(self, text: str, *, problem: bool = False) -> None:
+        self.show(message_html(text, "problem" if problem else "note"))
+
+    def show(self, fragment: str) -> None:
+        self._message.value += fragment
+
+    def explain(self, error: BaseException | None) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.say("Cancelled.")
+        elif error:
+            text = str(error) if isinstance(error, NbcpuError) else f"{type(error).__name__}: {error}"
+            self.say(text[:1].upper() + text[1:], problem=True)
+
+    def offer(self, description: str, tooltip: str, action: Callable[[], None]) -> None:
+        self._offers.children += (button(description, tooltip, action),)
+
+    def print(self, text: str) -> None:
+        self._printed = (self._printed + text)[-_MOST_OUTPUT:]
+        if time.monotonic() - self._printed_at > _REDRAW_S:
+            self._draw_output()
+
+    def forget_output(self) -> None:
+        self._printed = ""
+
+    def _draw_output(self) -> None:
+        self._printed_at = time.monotonic()
+        shown = as_a_terminal_shows(self._printed).strip("\n")
+        self._output.value = code_html("Output", shown) if shown else ""
+
+    def _enable(self, enabled: bool) -> None:
+        for starter in self.buttons:
+            starter.disabled = not enabled
+
+
+def as_a_terminal_shows(output: str) -> str:
+    """Without colours, and with only the last state of a progress bar that redraws its line."""
+    lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)

@@ -1,0 +1,124 @@
+"""What a click starts: one job at a time, never beside a cell, begun on the kernel's main thread.
+
+A widget's callback may run on a subshell's thread, where Interrupt does not arrive and OpenMP has another thread
+count. So a job begins on the main thread. Waiting for another process then goes on in a thread of its own, which
+leaves the kernel free to receive a click on Cancel; without subshells, it could not.
+"""
+
+from __future__ import annotations
+
+import collections
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+_LOOK_AGAIN_S = 0.25  # for the end of a cell that awaits, during which the event loop still turns
+
+Wait = Callable[[threading.Event], None]
+
+
+@dataclass
+class Job:
+    begin: Callable[[], Wait | None]  # on the main thread; may return the part that waits, until it is cancelled
+    end: Callable[[BaseException | None], None]  # gets what either part raised; KeyboardInterrupt for a cancel
+    cancel: threading.Event = field(default_factory=threading.Event)
+
+
+class Jobs:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._queue: collections.deque[Job] = collections.deque()
+        self._current: Job | None = None
+        self._waiter: threading.Thread | None = None
+        self._beginning = False
+        self._idle_handler: Any = None
+
+    def submit(self, job: Job) -> None:
+        """From any thread."""
+        self._queue.append(job)
+        self._shell.kernel.io_loop.add_callback(self._advance)
+
+    def wait(self) -> None:
+        """Block until the current job has ended. Interrupt cancels it."""
+        waiter = self._waiter
+        if waiter is None:
+            return
+        previous = self._catch_interrupt()
+        try:
+            while waiter.is_alive():
+                waiter.join(1)  # Windows delivers no signal during an endless wait
+        finally:
+            self._release_interrupt(previous)
+
+    @property
+    def busy(self) -> bool:
+        return self._waiter is not None and self._waiter.is_alive()
+
+    def cancel_all(self) -> None:
+        self._queue.clear()
+        if job := self._current:
+            job.cancel.set()
+        self.wait()
+
+    def _advance(self) -> None:
+        if self._current or not self._queue:
+            return
+        if self._shell.displayhook.exec_result is not None:
+            self._shell.kernel.io_loop.call_later(_LOOK_AGAIN_S, self._advance)
+            return
+        job = self._current = self._queue.popleft()
+        self._idle_handler = self._catch_interrupt()
+        wait, error = self._begin(job)
+        if wait:
+            self._waiter = threading.Thread(target=self._wait_for, args=(job, wait), name="nbcpu-job", daemon=True)
+            self._waiter.start()
+        else:
+            self._end(job, error)
+
+    def _begin(self, job: Job) -> tuple[Wait | None, BaseException | None]:
+        try:
+            self._beginning = True
+            if job.cancel.is_set():
+                raise KeyboardInterrupt
+            wait = job.begin()
+            self._beginning = False
+        except BaseException as error:  # one that reached the event loop would end the kernel
+            self._beginning = False
+            return None, error
+        return wait, None
+
+    def _wait_for(self, job: Job, wait: Wait) -> None:
+        try:
+            wait(job.cancel)
+        except BaseException as error:
+            self._end(job, KeyboardInterrupt() if job.cancel.is_set() else error)
+        else:
+            self._end(job, None)
+
+    def _end(self, job: Job, error: BaseException | None) -> None:
+        try:
+            job.end(error)
+        finally:
+            self._shell.kernel.io_loop.add_callback(self._make_way)
+
+    def _make_way(self) -> None:
+        self._release_interrupt(self._idle_handler)
+        self._current = self._waiter = None
+        self._advance()
+
+    def _catch_interrupt(self) -> Any:
+        on_main = threading.current_thread() is threading.main_thread()
+        return signal.signal(signal.SIGINT, self._interrupt) if on_main else None
+
+    def _release_interrupt(self, previous: Any) -> None:
+        # A cell that awaits may have put its own handler there since. If ours comes back later, it does no harm.
+        if previous is not None and signal.getsignal(signal.SIGINT) == self._interrupt:
+            signal.signal(signal.SIGINT, previous)
+
+    def _interrupt(self, *_: object) -> None:
+        if job := self._current:
+            job.cancel.set()
+        if self._beginning:
+            raise KeyboardInterrupt

@@ -1,0 +1,91 @@
+"""The views and copies that are alive in this kernel. Both are bounded, so that its memory levels off."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Protocol
+
+import ipywidgets
+
+from nbcpu.notebook.widgets.jobs import Jobs
+from nbcpu.notebook.widgets.parts import SHARED, discard
+from nbcpu.views.plots import library_html
+
+MOST_VIEWS = 20  # an older one gives way to its still picture and text
+MOST_COPIES = 2  # a copy is as large as the user's model
+
+
+class View(Protocol):
+    def close(self) -> None: ...
+
+
+class CopyHolder(Protocol):
+    def rest(self) -> None:
+        """End any process that was started in advance: it uses a core while it imports."""
+
+    def drop_copy(self) -> None: ...
+
+
+class Live:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.jobs = Jobs(shell)
+        self._views: list[View] = []
+        self._holders: list[CopyHolder] = []  # the one that was used last comes last
+        self._library: ipywidgets.HTML | None = None
+        shell.events.register("pre_run_cell", self._before_cell)
+
+    @property
+    def library(self) -> ipywidgets.HTML:
+        """BokehJS, sent once and shared by every view."""
+        if self._library is None or self._library.comm is None:
+            self._library = ipywidgets.HTML(library_html(), layout={"display": "none"}).add_class(SHARED)
+        return self._library
+
+    def add(self, view: View) -> None:
+        self._views.append(view)
+        while len(self._views) > MOST_VIEWS:
+            self._views.pop(0).close()
+
+    def use_copy(self, holder: CopyHolder) -> None:
+        self.forget_copy(holder)
+        for other in self._holders:
+            other.rest()
+        self._holders.append(holder)
+        while len(self._holders) > MOST_COPIES:
+            self._holders.pop(0).drop_copy()
+
+    def forget_copy(self, holder: CopyHolder) -> None:
+        self._holders = [other for other in self._holders if other is not holder]
+
+    def close(self) -> None:
+        self.shell.events.unregister("pre_run_cell", self._before_cell)
+        self.jobs.cancel_all()
+        while self._views:
+            self._views.pop().close()
+        if self._library:
+            discard(self._library)
+
+    def _before_cell(self, *_: object) -> None:
+        """A cell beside a re-run would spoil the timing of both."""
+        if self.jobs.busy:
+            print("nbcpu: this cell waits for a re-run to end. Interrupt cancels the re-run.", file=sys.stderr)
+            self.jobs.wait()
+        for holder in self._holders:
+            holder.rest()
+
+
+_live: Live | None = None
+
+
+def live_in(shell: Any) -> Live:
+    global _live
+    _live = _live or Live(shell)
+    return _live
+
+
+def shutdown() -> None:
+    global _live
+    ending, _live = _live, None
+    if ending:
+        ending.close()

@@ -1,0 +1,40 @@
+"""What every live view has: a box, a place among the kernel's views, and a still copy to hide."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ipywidgets
+
+from nbcpu.notebook.widgets.activity import Activity
+from nbcpu.notebook.widgets.live import live_in
+from nbcpu.notebook.widgets.parts import discard
+
+# A widget's HTML has the line height and margins of a one-line control.
+_STYLE = """
+.nbcpu-panel .widget-html, .nbcpu-panel .widget-html-content { line-height: normal; min-width: 0 }
+.nbcpu-panel .widget-html { margin-top: 0; margin-bottom: 0 }
+.nbcpu-panel, .nbcpu-panel .widget-box { overflow: visible }
+.nbcpu-panel .jupyter-button { border-radius: 3px }
+"""
+
+
+class Panel:
+    def __init__(self, shell: Any) -> None:
+        self.live = live_in(shell)
+        self.activity = Activity(self.live.jobs)
+        self.box = ipywidgets.VBox(layout={"max_width": "1100px"}).add_class("nbcpu-panel")
+        self._style = ipywidgets.HTML(f"<style>{_STYLE}</style>", layout={"display": "none"})
+        self.live.add(self)
+
+    def fill(self, *children: ipywidgets.Widget, shared_plots: bool = False) -> None:
+        self.box.children = [self._style, *([self.live.library] if shared_plots else []), *children]
+
+    def hide(self, name: str) -> None:
+        """Hide the page's elements of this class for as long as the panel is on the page."""
+        self._style.value += f"<style>.{name} {{ display: none }}</style>"
+
+    def close(self) -> None:
+        self.activity.cancel()
+        for part in (self.box, self._style, self.activity.box):
+            discard(part)

@@ -1,0 +1,147 @@
+"""The live view of a profile: verdict, findings, plots, controls, and the runs so far."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+
+from nbcpu.model.findings import Finding
+from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
+from nbcpu.notebook.cell import UserCell
+from nbcpu.notebook.widgets.applying import apply
+from nbcpu.notebook.widgets.controls import Controls
+from nbcpu.notebook.widgets.jobs import Job, Wait
+from nbcpu.notebook.widgets.panel import Panel
+from nbcpu.notebook.widgets.parts import button, replace_children, row
+from nbcpu.notebook.widgets.reruns import Reruns, Run
+from nbcpu.notebook.widgets.run_list import RunList
+from nbcpu.notebook.widgets.tuning_panel import TuningResult
+from nbcpu.views import html, plots
+from nbcpu.views.words import settings_label
+
+if TYPE_CHECKING:
+    from nbcpu.api.rerun import Progress
+
+
+class ProfilePanel(Panel):
+    def __init__(
+        self, shell: Any, cell: UserCell, asked: Settings, record: Profile, *, inline: bool, lead: bool, writes: bool
+    ) -> None:
+        super().__init__(shell)
+        self._inline, self._lead = inline, lead
+        self._verdict, self._findings, self._plots = ipywidgets.HTML(), ipywidgets.VBox(), ipywidgets.HTML()
+        self._details = ipywidgets.HTML()
+        first = Run("First run", asked, record)
+        parts = [self._verdict, self._findings, self._plots, self._details]
+        # Keeping a function's locals for a later re-run would keep alive what the function has let go.
+        self._can_rerun = not cell.in_function
+        if self._can_rerun:
+            self._runs = RunList(first, self._choose)
+            self._reruns = Reruns(self.live, cell, first, self.activity, self._runs.add)
+            self._reruns.allow_writes = writes
+            self._controls = Controls(record.machine, self._prepare)
+            self._controls.show(asked, record.settings)
+            self._tuning = ipywidgets.VBox()
+            self.activity.buttons = [
+                button("Re-run", "Run a copy of the cell with these settings", self._rerun, main=True),
+                button("Tune", "Search for the best settings, on copies of the cell", self._tune),
+                button("Apply", "Set these in the kernel", self._apply),
+            ]
+            parts += [self._controls.box, row(*self.activity.buttons), self.activity.box, self._runs.box, self._tuning]
+        self.fill(*parts, shared_plots=not inline)
+        self._draw(first)
+
+    def close(self) -> None:
+        super().close()
+        if self._can_rerun:
+            self._reruns.drop_copy()
+
+    def _draw(self, run: Run) -> None:
+        record = run.profile
+        opening = html.pool_use_html(record) if self._lead else ""
+        name = html.message_html(f"Showing: {run.label}") if run.name != "First run" else ""
+        self._verdict.value = html.joined(name, opening, html.verdict_html(record))
+        replace_children(self._findings, [self._finding(run, finding) for finding in record.findings])
+        self._plots.value = plots.profile_frame(record, self._inline)
+        self._details.value = html.joined(html.details_html(record, self._lead), html.notices_html(record.notices))
+
+    def _finding(self, run: Run, finding: Finding) -> ipywidgets.Widget:
+        text = ipywidgets.HTML(html.finding_html(finding), layout={"flex": "1 1 0"})
+        fix = finding.fix.settings
+        if fix is None or not self._can_rerun:
+            return text
+        action = functools.partial(self._try, run, fix)
+        return row(text, button("Try it", f"Re-run a copy with {settings_label(fix)}", action, main=True))
+
+    def _choose(self, run: Run) -> None:
+        self._draw(run)
+        self._controls.show(run.asked, run.profile.settings)
+
+    def _prepare(self) -> None:
+        """A touched control means that a re-run is likely. Any trouble shows when it comes."""
+        if not self.activity.busy:
+            self.live.jobs.submit(Job(lambda: self._reruns.prepare(self._controls.read()), lambda error: None))
+
+    def _try(self, run: Run, fix: Settings) -> None:
+        if not self.activity.busy:
+            named = {name: value for name in ("threads", "wait", "affinity") if (value := getattr(fix, name))}
+            asked = dataclasses.replace(run.asked, env=run.asked.env | fix.env, **named)
+            self._controls.show(asked, run.profile.settings)
+            self._rerun()
+
+    def _rerun(self) -> None:
+        self._start_on_copy("Copying the cell's inputs", lambda: self._reruns.begin(self._controls.read()), self._rerun)
+
+    def _tune(self) -> None:
+        self._start_on_copy("Copying the cell's inputs", self._begin_tuning, self._tune)
+
+    def _apply(self) -> None:
+        self.activity.start("Applying", lambda: apply(self._controls.read(), self.activity))
+
+    def _begin_tuning(self) -> Wait:
+        from nbcpu.api.tuning import TuneRequest
+
+        copy = self._reruns.copy()
+        copy.take()
+        result = TuningResult(self.live, inline=self._inline)
+        replace_children(self._tuning, [result.box])
+
+        def follow(progress: Progress) -> None:
+            self.activity.follow(progress)
+            result.show_rows(progress.tuning)
+
+        def wait(cancel: threading.Event) -> None:
+            request = TuneRequest(env=self._reruns.first.asked.env)
+            result.finish(copy.tune(request, on_progress=follow, cancel=cancel)._record)
+
+        return wait
+
+    def _start_on_copy(self, doing: str, begin: Callable[[], Wait], again: Callable[[], None]) -> None:
+        def allow_writes() -> None:
+            self._reruns.allow_writes = True
+            again()
+
+        def run_in_place() -> None:
+            self.activity.start("Running in the kernel", lambda: self._reruns.run_in_place(self._controls.read()))
+
+        def offer_a_way_on(error: BaseException) -> None:
+            from nbcpu.api.rerun import UncopyableError, WriteRefusedError
+
+            if self._reruns.baseline is None:
+                self._reruns.drop_copy()  # the next try must see what the user mends meanwhile
+            if isinstance(error, WriteRefusedError):
+                self.activity.offer("Allow writes", "Let re-runs of this cell change existing files", allow_writes)
+            elif isinstance(error, UncopyableError) and self._reruns.can_run_in_place:
+                self.activity.say(
+                    "The cell can run again in this kernel, with the threads and affinity above. "
+                    "That changes your variables and files as running the cell does, and cannot try a wait policy."
+                )
+                self.activity.offer("Run in place", "Run the cell again, on the kernel's own variables", run_in_place)
+
+        self.activity.start(doing, begin, offer_a_way_on)

@@ -1,0 +1,121 @@
+"""The runs of one cell under other settings, and the copy of its inputs that they share."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from IPython.utils.capture import capture_output
+
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
+from nbcpu.notebook.cell import UserCell, run_to_end
+from nbcpu.notebook.recorded import run_recorded
+from nbcpu.notebook.widgets.activity import Activity
+from nbcpu.notebook.widgets.jobs import Wait
+from nbcpu.notebook.widgets.live import Live
+from nbcpu.views.words import settings_label
+
+if TYPE_CHECKING:
+    from nbcpu.api.rerun import CellCopy
+
+BASELINE = "Baseline"
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    asked: Settings
+    profile: Profile
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}: {settings_label(self.asked, 'the settings of the kernel')}"
+
+
+class Reruns:
+    """Only runs of one copy are compared, so each copy begins with a baseline: the first run's settings, again."""
+
+    def __init__(self, live: Live, cell: UserCell, first: Run, activity: Activity, on_run: Callable[[Run], None]):
+        self.first = first
+        self.baseline: Run | None = None
+        self.allow_writes = False
+        self._live, self._cell, self._activity, self._on_run = live, cell, activity, on_run
+        self._copy: CellCopy | None = None
+        self._count = 0
+
+    @property
+    def can_run_in_place(self) -> bool:
+        return not self._cell.awaits  # a click has no cell of its own in which to await
+
+    def copy(self) -> CellCopy:
+        """On the main thread, whose OpenMP pool size is the one that the cell had."""
+        from nbcpu.api.rerun import CellCopy
+
+        if self._copy is None:
+            self._copy = CellCopy(self._cell.source, self._cell.python, self._cell.namespace, first=self.first.profile)
+        self._copy.allow_writes = self.allow_writes
+        self._live.use_copy(self)
+        return self._copy
+
+    def prepare(self, asked: Settings) -> None:
+        self.copy().prepare(asked if self.baseline else self.first.asked)
+
+    def begin(self, asked: Settings) -> Wait:
+        copy = self.copy()
+        copy.take()
+
+        def wait(cancel: threading.Event) -> None:
+            had_baseline = self.baseline is not None
+            if not had_baseline:
+                self.baseline = Run(BASELINE, self.first.asked, self._run(copy, self.first.asked, BASELINE, cancel))
+                self._on_run(self.baseline)
+            if had_baseline or asked != self.first.asked:
+                self._add("Run", asked, self._run(copy, asked, f"Run {self._count + 1}", cancel))
+
+        return wait
+
+    def run_in_place(self, asked: Settings) -> None:
+        live = dataclasses.replace(asked, wait=None, env={})
+        with capture_output() as captured:
+            recorded = run_to_end(run_recorded(self._cell, live, self.first.profile.interval_s))
+        self._activity.print(captured.stdout + captured.stderr)
+        for line in (*recorded.failures, *(line for line in recorded.changes if line.startswith("Could not"))):
+            self._activity.say(line, problem=True)
+        if recorded.profile:
+            self._add("In place", live, recorded.profile._record)
+        if recorded.ending.outcome == "interrupted":
+            raise KeyboardInterrupt
+        if error := recorded.ending.error:
+            self._activity.print("".join(traceback.format_exception(error)))
+            raise NbcpuError(f"the cell raised {type(error).__name__}: {error}")
+
+    def rest(self) -> None:
+        if self._copy:
+            self._copy.rest()
+
+    def drop_copy(self) -> None:
+        copy, self._copy, self.baseline = self._copy, None, None
+        self._live.forget_copy(self)
+        if copy:
+            copy.close()
+
+    def _run(self, copy: CellCopy, asked: Settings, name: str, cancel: threading.Event) -> Profile:
+        self._activity.forget_output()
+        record: Profile = copy.run(
+            asked,
+            interval_s=self.first.profile.interval_s,
+            on_progress=lambda progress: self._activity.follow(progress, f"{name}: "),
+            on_output=lambda _, text: self._activity.print(text),
+            cancel=cancel,
+        )._record
+        return record
+
+    def _add(self, kind: str, asked: Settings, profile: Profile) -> None:
+        self._count += 1
+        self._on_run(Run(f"{kind} {self._count}", asked, profile))

@@ -1,0 +1,112 @@
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nbcpu.model.errors import BadValueError
+from nbcpu.model.settings import Settings
+from nbcpu.notebook.flags import ACCEPTED, read_flags
+from nbcpu.notebook.help import HELP
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", Settings()),
+        ("--threads=2 --wait PASSIVE", Settings(threads=2, wait="passive")),
+        ('--affinity "0-3, 8"', Settings(affinity="0-3,8")),
+        ("--affinity 0-3, 8 --threads 1", Settings(threads=1, affinity="0-3,8")),
+        ("--affinity='NODE:1'  # the second socket", Settings(affinity="node:1")),
+        ("--env OMP_NUM_THREADS=4,2 --unset A --env B=", Settings(env={"OMP_NUM_THREADS": "4,2", "A": None, "B": ""})),
+        ("--env A='{x} $y' --env=B=c=d", Settings(env={"A": "{x} $y", "B": "c=d"})),
+        (r"--env A=C:\data\new", Settings(env={"A": r"C:\data\new"})),
+        ("--env A=1 --unset A", Settings(env={"A": None})),
+    ],
+)
+def test_values_are_read_as_people_type_them(line, expected):
+    assert read_flags("%%cpuprofile", line).settings == expected
+
+
+@pytest.mark.parametrize(
+    "statement", ["""f("a  b", '--quiet')  # it's""", "x = {1: '$y'}", "-x", "-offset + 1", "x --quiet", "!ls -o"]
+)
+def test_a_statement_stays_as_typed(statement):
+    flags = read_flags("%cpuprofile", f"-o p --threads 2 {statement}")
+    assert (flags.statement, flags.output, "--quiet" in flags) == (statement, "p", False)
+
+
+def test_two_dashes_end_the_flags():
+    assert read_flags("%cpuprofile", "--quiet -- -o + 1").statement == "-o + 1"
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [
+        ("n=0, 1 ,5", "n=0, 1 ,5"),
+        ("mode='1','a b'", "mode='1','a b'"),
+        ("shape=(1, 2),[3 + 4]", "shape=(1, 2),[3 + 4]"),
+        ('"n=1, 2"', "n=1, 2"),
+    ],
+)
+def test_a_param_keeps_its_python_literals(typed, kept):
+    flags = read_flags("%%cputune", f"--param {typed} --quiet")
+    assert flags.given == [("--param", kept), ("--quiet", "")]
+
+
+def test_the_count_of_threads_needs_no_flag():
+    assert read_flags("%%threads", "-o p 3 --affinity all").settings == Settings(threads=3, affinity="all")
+
+
+@pytest.mark.parametrize(
+    ("magic", "line", "message"),
+    [
+        ("%%cpuprofile", "--thread 2", "Did you mean --threads"),
+        ("%%cpuprofile", "--budget 2", "flag of %%cputune"),
+        ("%%cpuprofile", "-z", "It takes -o, --quiet"),
+        ("%%cpuprofile", "train()", "code below it"),
+        ("%%cpuprofile", "--threads", "needs a value"),
+        ("%%cpuprofile", "-o --quiet", "needs a value"),
+        ("%%cpuprofile", "--threads -1", "whole number"),
+        ("%%cpuprofile", "--threads {n}", "whole number"),
+        ("%%cpuprofile", "--threads 1 --threads 2", "takes one value"),
+        ("%%cpuprofile", "--quiet=no", "takes no value"),
+        ("%%cpuprofile", "-o a.b", "name of a variable"),
+        ("%%cpuprofile", "-o class", "name of a variable"),
+        ("%%cpuprofile", "--save 'a b", "not closed"),
+        ("%%cpuprofile", "--env A", "NAME=VALUE"),
+        ("%threads", "0", "whole number"),
+        ("%threads", "-2", "whole number"),
+        ("%%threads", "--check", "flag of %threads"),
+    ],
+)
+def test_a_mistake_is_named(magic, line, message):
+    with pytest.raises(BadValueError, match=message):
+        flags = read_flags(magic, line)
+        assert flags.settings and flags.output
+
+
+@settings(derandomize=True, database=None)
+@given(st.text(st.characters(exclude_characters="\\", codec="utf-8"), min_size=1))
+def test_any_quoted_path_comes_back_whole(path):
+    assert read_flags("%%cpuprofile", f"--save {shlex.quote('./' + path)}").all("--save") == ["./" + path]
+
+
+@settings(derandomize=True, database=None, max_examples=300)
+@given(
+    st.sampled_from(list(ACCEPTED)),
+    st.lists(st.sampled_from([*ACCEPTED["%%cputune"], *" ='\"(),#-1a\\"]) | st.text(max_size=3)).map("".join),
+)
+def test_any_line_gives_flags_of_the_magic_or_a_clear_error(magic, line):
+    try:
+        flags = read_flags(magic, line)
+    except BadValueError as error:
+        assert str(error)
+    else:
+        assert {flag for flag, _ in flags.given} <= {*ACCEPTED[magic], "--threads"}
+
+
+@pytest.mark.parametrize("magic", ACCEPTED)
+def test_the_help_describes_every_flag(magic):
+    described = {line.split()[0] for line in HELP[magic.lstrip("%")].splitlines() if line.startswith("-")}
+    assert described >= set(ACCEPTED[magic])
