@@ -135,6 +135,18 @@ def with_summary(record, **changes):
     return dataclasses.replace(record, summary=dataclasses.replace(record.summary, **changes))
 
 
+def with_noise(record):
+    """Every heat map's cell is random, which is the worst case for packing."""
+    rng, line = random.Random(1), record.timeline
+
+    def noise(most):
+        return series(most * line.step_s * rng.random() for _ in range(line.length))
+
+    cores = tuple(CoreTrack(track.cpu, noise(0.6), noise(0.4)) for track in line.cores)
+    threads = tuple(ThreadTrack(track.thread, noise(1.0), noise(0.5)) for track in line.threads)
+    return dataclasses.replace(record, timeline=dataclasses.replace(line, cores=cores, threads=threads))
+
+
 def hostile_profile():
     """Every text that comes from a user or a machine is HOSTILE."""
     record, replace = profile(4, 4, processes=2, gpus=1, host=HOSTILE), dataclasses.replace

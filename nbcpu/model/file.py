@@ -37,18 +37,11 @@ def unpack(file: IO[bytes], name: str) -> Profile:
     """The profile in a file, fit for every view. `name` is what an error calls the file."""
     _read_header(file, name)
     try:
-        text = gzip.GzipFile(fileobj=file, mode="rb").read(UNPACK_LIMIT + 1)
-        if len(text) > UNPACK_LIMIT:
-            raise NbcpuError(f"{name} unpacks to more than the limit of {UNPACK_LIMIT >> 20} MiB")
-        if not text:
-            raise EOFError
-        plain = json.loads(text)
+        plain = json.loads(_inflated(file, name))
         _check_plain(plain, _DEEPEST)
         profile = from_plain(Profile, plain)
         _check_profile(profile)
-    except EOFError:
-        raise NbcpuError(f"{name} is truncated: copy or save it again") from None
-    except (gzip.BadGzipFile, zlib.error):
+    except zlib.error:
         raise NbcpuError(f"{name} is damaged: its data does not unpack") from None
     except RecursionError:
         raise NbcpuError(f"{name} is damaged: its data is nested too deeply") from None
@@ -70,6 +63,18 @@ def _read_header(file: IO[bytes], name: str) -> None:
         raise NbcpuError(f"{name} is damaged: its line endings were converted; copy it as a binary file")
     if int(match[1]) > FORMAT:
         raise NbcpuError(f"{name} has format {int(match[1])}, newer than this nbcpu's {FORMAT}: upgrade nbcpu")
+
+
+def _inflated(file: IO[bytes], name: str) -> bytearray:
+    inflater, text = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS), bytearray()  # gzip, with its checksum
+    while not inflater.eof:
+        if not (chunk := file.read(2**16)):
+            raise NbcpuError(f"{name} is truncated: copy or save it again")
+        text += inflater.decompress(chunk, UNPACK_LIMIT + 1 - len(text))
+        if len(text) > UNPACK_LIMIT:
+            raise NbcpuError(f"{name} unpacks to more than the limit of {UNPACK_LIMIT >> 20} MiB")
+    _require(not (inflater.unused_data + file.read(2**16)).strip(), "more data follows the profile")
+    return text
 
 
 def _require(condition: object, fault: str) -> None:

@@ -42,7 +42,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         libraries=_libraries(parts),
         gpus=tuple(gpu for part in parts for gpu in part.gpus),
         findings=tuple(sorted(findings, key=lambda finding: -(finding.cost_s or 0))),
-        notices=(_BY_CLOCK if _overlap(parts) else _BY_START, *_notices(parts)),
+        notices=(_BY_CLOCK if _overlap(parts) else _BY_START, *_repeats(profiles), *_notices(parts)),
         kind=parts[0].kind,
         title=f"{len(parts)} hosts: {', '.join(part.machine.host for part in parts)}",
         sources=", ".join(dict.fromkeys(part.sources for part in parts)),
@@ -93,6 +93,11 @@ def _renamed(part: Profile, host: str) -> Profile:
 
 def _on_host(finding: Finding, host: str) -> Finding:
     return replace(finding, message=f"On {host}: {finding.message}", evidence={**finding.evidence, "host": host})
+
+
+def _repeats(profiles: Sequence[Profile]) -> list[str]:
+    repeated = any(profile in profiles[:index] for index, profile in enumerate(profiles))
+    return ["One recording was given more than once, and the totals count it each time."] * repeated
 
 
 def _notices(parts: list[Profile]) -> list[str]:

@@ -84,7 +84,7 @@ def trials_table(tuning: Tuning) -> Table:
         speed = share(value_of(tuning.baseline.wall), wall)
         status = [role_of(trial, tuning), "" if trial.status == "ok" else trial.status, trial.reason]
         timed = [seconds(wall), interval_label(trial.wall), seconds(cpu), interval_label(trial.cpu)]
-        timed += [percent(share(cpu, wall)), "" if speed is None else f"{number(speed)}x"]
+        timed += [number(share(cpu, wall)), "" if speed is None else f"{number(speed)}x"]
         rows.append(
             [
                 trial_label(trial),
@@ -95,8 +95,8 @@ def trials_table(tuning: Tuning) -> Table:
         )
         order.append([None, wall, wall, cpu, cpu, share(cpu, wall), speed, len(trial.wall_s), None])
     best = next((index for index, trial in enumerate(trials) if trial.settings == tuning.best.settings), None)
-    columns = ["settings", "wall", "interval", "CPU", "interval", "load", "speed", "runs", "status"]
-    note = "Medians. Load is CPU time over wall time; speed is against the baseline."
+    columns = ["settings", "wall", "wall interval", "CPU", "CPU interval", "cores", "speed", "runs", "status"]
+    note = "Times are medians; speed is against the baseline."
     return Table("Trials", columns, "wnnnnnnnw", rows, note, best, order)
 
 

@@ -7,7 +7,7 @@ import functools
 import html
 from pathlib import Path
 
-from nbcpu.views.tables import Table, without_empty_columns
+from nbcpu.views.tables import Table, without
 from nbcpu.views.words import clean, code_spans
 
 # An attribute, because a widget's HTML runs no <script>. Rows without a value go last either way.
@@ -72,7 +72,7 @@ def facts(pairs: list[tuple[str, str]]) -> str:
 def grid(table: Table) -> str:
     if not table.rows:
         return paragraph(table.note, "dim")
-    table = without_empty_columns(table)
+    table = without(table)
     sorting = f' title="Sort" onclick="{html.escape(_SORT, quote=False)}"' if table.order else ""
     head = "".join(
         f'<th class="{kind}"{sorting}>{escape(name)}</th>'

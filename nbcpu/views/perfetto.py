@@ -79,8 +79,9 @@ class _HostTrace:
     def _lines(self, timeline: Timeline) -> list[Event]:
         sources = line_sources(self.profile)
         spans = _stretches(map(int, timeline.line.dense(timeline.length)), timeline.step_s)
-        named = ((f"line {line}: {sources.get(line, '')}".rstrip(": "), *span) for line, *span in spans if line > 0)
-        return self._track("lines", ((name, start_s, end_s, {}) for name, start_s, end_s in named))
+        names = {line: f"line {line}: {source}" for line, source in sources.items() if source}
+        named = ((names.get(line, f"line {line}"), start_s, end_s) for line, start_s, end_s in spans if line > 0)
+        return self._track("lines", ((*span, {}) for span in named))
 
     def _counters(self, timeline: Timeline) -> Iterator[Event]:
         counters: list[tuple[str, str, Series | None]] = [

@@ -75,7 +75,7 @@ window.nbcpu = (() => {
   function hover(plot, renderer, describe) {
     const tooltips = (_, vars) => element("div", `font:11px/1.4 ${FONT};color:#222;white-space:nowrap`,
       ...describe(vars).filter(Boolean).map((line, index) => element("div", index ? "" : "font-weight:600", line)))
-    plot.add_tools(new models.HoverTool({renderers: [renderer], tooltips, point_policy: "follow_mouse", visible: false}))
+    plot.add_tools(new models.HoverTool({renderers: [renderer], tooltips, point_policy: "follow_mouse"}))
   }
 
   // ---- Profiles
@@ -106,6 +106,7 @@ window.nbcpu = (() => {
     if (scene.tail !== null) {
       plot.add_layout(new models.BoxAnnotation({
         name: "tail", left: scene.tail, right: scene.end, fill_color: theme.ink, fill_alpha: 0.1, line_color: null,
+        level: "underlay",
       }))
       rule(plot, scene.tail, "height", {line_dash: [3, 3], line_alpha: 0.7})
     }
@@ -116,7 +117,7 @@ window.nbcpu = (() => {
     const zoom = new models.BoxZoomTool({dimensions: "width"}), pan = new models.PanTool({dimensions: "width"})
     const wheel = new models.WheelZoomTool({dimensions: "width", modifiers: {ctrl: true}, maintain_focus: false})
     plot.add_tools(zoom, pan, wheel, new models.ResetTool(),
-      new models.CrosshairTool({overlay: shared.cursor, visible: false}))
+      new models.CrosshairTool({overlay: shared.cursor}))
     plot.toolbar.setv({active_drag: zoom, active_scroll: wheel})
     return plot
   }
@@ -140,7 +141,7 @@ window.nbcpu = (() => {
       y1 = y2
     }
     rule(plot, scene.capacity, "width", {line_dash: [4, 4], line_alpha: 0.6})
-    axis(plot, "left", {ticker: new models.BasicTicker({desired_num_ticks: 3})})
+    axis(plot, "left", fixedTicks(scene.levels))
     return plot
   }
 
@@ -158,7 +159,8 @@ window.nbcpu = (() => {
       for (let column = 0; column < columns; column++) {
         const part = percentAt(second, row * columns + column), load = part + percentAt(first, row * columns + column)
         if (!load) continue
-        const alpha = Math.round(2.55 * Math.min(load, 100)) << 24, split = Math.round(filled * part / load)
+        const alpha = Math.round(255 * Math.min(load / 100, 1) ** sizes.gamma) << 24
+        const split = Math.round(filled * part / load)
         for (let y = 0; y < filled; y++) pixels[(height - 1 - top - y) * columns + column] = alpha | (y < split ? upper : lower)
       }
       top += rowHeight
@@ -179,7 +181,7 @@ window.nbcpu = (() => {
       image: field("image"), x: value(scene.offset), y: value(0), dw: value(scene.end - scene.offset), dh: value(height),
     })
     glyph(plot, image, {image: [heatImage(band, height)]}).name = band.kind
-    for (const at of band.rules) rule(plot, height - at + 0.5, "width", {line_alpha: 0.35})
+    for (const at of band.rules) rule(plot, height - at + 0.5, "width", {line_alpha: band.kind == "cores" ? 1 : 0.35})
     axis(plot, "left", fixedTicks(band.labels.map(([at, label]) => [height - at, fitted(label, shared.left - 12)])))
     return plot
   }
@@ -217,7 +219,7 @@ window.nbcpu = (() => {
         const entries = scene.above.includes(band) ? [] : legend.map(([colour, label]) => [colour, "square", label])
         if (!band && scene.capacity < scene.ceiling) entries.push(["line", "dash", "allowed"])
         if (!band && scene.tail !== null) entries.push(["tail", "square", "after the end"])
-        headings.push(heading(`top:${top - 21}px;left:${shared.left}px`, title, entries))
+        headings.push(heading(`top:${top - 21}px;left:${innerWidth < 640 ? 0 : shared.left}px`, title, entries))
         top += plot.frame_height + plot.min_border_bottom
         plots.push(plot)
       })
@@ -226,7 +228,7 @@ window.nbcpu = (() => {
       new models.ToolProxy({tools: plots.flatMap((plot) => plot.toolbar.tools.filter((tool) => tool.type == type))}))
     const toolbar = new models.Toolbar({
       tools, logo: null, active_drag: tools[0], active_scroll: tools[2],
-      stylesheets: [`:host { background: none; border: 0; padding-top: ${sizes.heading}px }`],
+      stylesheets: [`:host { background: none; border: 0; padding-top: ${sizes.heading}px } .bk-divider { display: none }`],
     })
     const root = new models.GridPlot({
       children: plots.map((plot, row) => [plot, row, 0]), toolbar, toolbar_location: "right", sizing_mode: "stretch_width",
@@ -242,7 +244,9 @@ window.nbcpu = (() => {
       name: chart.title, x_range: range(chart.x_range), y_range: range(chart.y_range), frame_height: chart.height,
       min_border_top: 2 * sizes.heading, min_border_bottom: sizes.axis, min_border_right: 20,
     })
-    const {ticker} = axis(plot, "left", fixedTicks(chart.y_ticks))
+    const labels = chart.y_ticks.map(([at, label]) => [at, fitted(label, innerWidth / 4)])
+    plot.min_border_left = 16 + Math.ceil(Math.max(0, ...labels.map(([, label]) => widthOf(label))))
+    const {ticker} = axis(plot, "left", fixedTicks(labels))
     axis(plot, "below", fixedTicks(chart.x_ticks))
     plot.add_layout(new models.Grid({dimension: 1, ticker, grid_line_color: theme.ink, grid_line_alpha: 0.1}))
     const place = {x: field("x"), y: field("y")}
@@ -266,7 +270,8 @@ window.nbcpu = (() => {
       const leftwards = point.x > 0.25 * chart.x_range[0] + 0.75 * chart.x_range[1], one = columns([point], readers)
       glyph(plot, new models.Scatter({...place, size: value(18), fill_color: null, line_color: theme.ink}), one)
       glyph(plot, new models.Text({
-        ...place, text: field("role"), x_offset: value(leftwards ? -12 : 12), y_offset: value(-3), text_font: value(FONT),
+        ...place, text: field("role"), x_offset: value(leftwards ? -12 : 12), y_offset: value(point.role == "best" ? 18 : -3),
+        text_font: value(FONT),
         text_align: value(leftwards ? "right" : "left"), text_color: theme.ink, text_font_size: value("11px"),
       }), one)
     }

@@ -24,7 +24,7 @@ from nbcpu.views.charts import charts_of
 from nbcpu.views.comparisons import runs_of
 from nbcpu.views.html import joined, verdict_html
 from nbcpu.views.markup import asset, escape, fragment, picture, titled
-from nbcpu.views.scene import COLOURS, Scene, scenes_of
+from nbcpu.views.scene import COLOURS, GAMMA, Scene, scenes_of
 from nbcpu.views.words import clean
 
 _MOST_COLUMNS = 2048
@@ -90,7 +90,7 @@ def _pack(data: bytes) -> str:
 
 def _packed_payload(payload: Payload) -> str:
     """In base64, no text of the user's can end a tag or a string."""
-    sizes = {"heading": png.HEADING_PX, "total": png.TOTAL_PX, "axis": png.AXIS_PX}
+    sizes = {"heading": png.HEADING_PX, "total": png.TOTAL_PX, "axis": png.AXIS_PX, "gamma": GAMMA}
     return _pack(json.dumps({**payload, "colours": COLOURS, "sizes": sizes}, separators=(",", ":")).encode())
 
 
@@ -107,7 +107,7 @@ def _frame(title: str, packed: str, still: bytes, height: int, inline: bool) -> 
 
 def _scene(scene: Scene, columns: int) -> Payload:
     profile, timeline, stack = scene.profile, scene.timeline, scene.stack()
-    merged = timeline.step_s > 1.5 * profile.interval_s
+    ceiling, merged = scene.ceiling(stack), timeline.step_s > 1.5 * profile.interval_s
     return {
         "host": scene.host,
         "offset": scene.offset_s,
@@ -115,7 +115,8 @@ def _scene(scene: Scene, columns: int) -> Payload:
         "step": timeline.step_s,
         "tail": scene.tail_start_s,
         "capacity": profile.machine.capacity,
-        "ceiling": scene.ceiling(stack),
+        "ceiling": ceiling,
+        "levels": scene.levels(ceiling),
         "heading": scene.heading("total"),
         "stack": [[round(cores, 2) for cores in values] for values in stack],
         "peak": [round(cores, 2) for cores in timeline.peak.dense(timeline.length)] if merged else None,

@@ -11,13 +11,13 @@ from nbcpu.model.tuning import Tuning
 from nbcpu.views.bands import Band
 from nbcpu.views.canvas import Canvas, shade
 from nbcpu.views.charts import Chart, charts_of, round_steps
-from nbcpu.views.scene import Scene, scenes_of
+from nbcpu.views.scene import GAMMA, Scene, scenes_of
 
 WIDTH = 900
 HEADING_PX, TOTAL_PX, AXIS_PX = 24, 110, 26
 _LEFT, _RIGHT = 170, WIDTH - 14
 _BYTES_A_HOST = 28_000  # a notebook holds each picture twice, in base64: five results stay under 500 KB
-_DETAILS = ((_RIGHT - _LEFT, 15), (240, 7), (120, 5), (60, 5), (30, 3))  # columns and shades, until it fits
+_DETAILS = ((_RIGHT - _LEFT, 15), (360, 4), (180, 4), (120, 4), (60, 4), (30, 3))  # columns and shades, until it fits
 _RULE, _TAIL = shade("ink", 0.27), shade("ink", 0.07)
 
 
@@ -85,8 +85,8 @@ class _ScenePainter:
 
     def _label_total(self) -> int:
         top = self._heading("total", TOTAL_PX)
-        for cores in round_steps(self.ceiling, 4):
-            self.canvas.text(_LEFT - 6, top + TOTAL_PX * (1 - cores / self.ceiling), f"{cores:g}", align=1)
+        for cores, label in self.scene.levels(self.ceiling):
+            self.canvas.text(_LEFT - 6, top + TOTAL_PX * (1 - cores / self.ceiling), label, align=1)
         return top
 
     def _label_axis(self) -> None:
@@ -135,7 +135,7 @@ class _ScenePainter:
         size = (min(columns, layers[0].width), len(band.rows))
         first, second = (layer.resize(size, Image.Resampling.BOX) for layer in layers)
         load = ImageChops.add(first, second)
-        strengths = [round(min(value, 100) / 100 * shades) / shades for value in range(256)]
+        strengths = [round(min(value / 100, 1) ** GAMMA * shades) / shades for value in range(256)]
         lower, upper = (load.point([shade(name, each) for each in strengths]) for name in (colours[0], colours[-1]))
         busy = load.point([255 * (strength > 0) for strength in strengths])
         width = self.right - self.left
@@ -154,7 +154,9 @@ class _ScenePainter:
             self.canvas.image.paste(below, (self.left, y), shown)
             y += row.height
         for rule in band.rules:
-            self.canvas.draw.line([(_LEFT, top + rule - 1), (_RIGHT, top + rule - 1)], _RULE)
+            self.canvas.draw.line(
+                [(_LEFT, top + rule - 1), (_RIGHT, top + rule - 1)], shade("ink") if band.kind == "cores" else _RULE
+            )
         self._frame(top, band.height)
 
 
@@ -209,4 +211,6 @@ def _paint_chart(canvas: Canvas, chart: Chart, start: int) -> None:
             x, y = at(point.x, point.y)
             canvas.draw.ellipse((x - 8, y - 8, x + 8, y + 8), None, shade("ink"))
             leftwards = x > right - 70
-            canvas.text(x + (-12 if leftwards else 12), y - 8, point.role, align=leftwards)
+            canvas.text(
+                x + (-12 if leftwards else 12), y + (11 if point.role == "best" else -8), point.role, align=leftwards
+            )

@@ -18,6 +18,7 @@ from nbcpu.model.profile import Profile
 from nbcpu.model.timeline import Series, Timeline
 from nbcpu.views import bands
 from nbcpu.views.bands import Band
+from nbcpu.views.charts import round_steps
 from nbcpu.views.verdict import hosts_of, is_brief, is_estimated
 from nbcpu.views.words import clean
 
@@ -36,6 +37,7 @@ COLOURS = {
     "gpu": ("#009e73", "#2cc398"),
     "line": ("#56606b", "#aab4bf"),
 }
+GAMMA = 0.75  # a heat map's strength is its load to this power, so that a light load still shows
 
 Legend = list[tuple[str, str]]  # a colour's name, and what it stands for
 
@@ -70,6 +72,12 @@ class Scene:
         """The top of the plot of totals: the allowed cores, unless that would flatten a small load."""
         highest, capacity = max(1.0, *map(sum, zip(*stack, strict=True))), self.profile.machine.capacity
         return 1.08 * (max(highest, capacity) if capacity <= 4 * highest else highest)
+
+    def levels(self, ceiling: float) -> list[tuple[float, str]]:
+        """The ticks of the plot of totals: round numbers of cores, and the allowed number."""
+        capacity = self.profile.machine.capacity
+        others = [cores for cores in round_steps(ceiling, 4)[1:] if abs(cores - capacity) > ceiling / 8]
+        return [(cores, f"{cores:g}") for cores in sorted([*others, capacity]) if cores < ceiling]
 
     def heading(self, kind: str) -> tuple[str, Legend]:
         split = self.profile.summary.spin_s is not None

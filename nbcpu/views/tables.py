@@ -213,8 +213,9 @@ def pool_use_table(profile: Profile) -> Table:
     return Table("Pools in this cell", ["pool", "threads", "wait policy", "change", "use"], "tnttw", rows, note)
 
 
-def without_empty_columns(table: Table) -> Table:
-    kept = [index for index in range(len(table.columns)) if any(row[index] for row in table.rows)]
+def without(table: Table, columns: Sequence[str] = ()) -> Table:
+    """The table without these columns, and without any that is empty."""
+    kept = [at for at, name in enumerate(table.columns) if name not in columns and any(row[at] for row in table.rows)]
     return Table(
         table.title,
         [table.columns[index] for index in kept],

@@ -6,7 +6,7 @@ import itertools
 import textwrap
 from dataclasses import dataclass
 
-from nbcpu.views.tables import Table, without_empty_columns
+from nbcpu.views.tables import Table, without
 from nbcpu.views.words import clean
 
 _STYLES = {"bold": "1", "dim": "2", "ok": "1;34", "note": "1", "problem": "1;33", "own": "34"}
@@ -44,7 +44,7 @@ class Terminal:
     def table(self, table: Table) -> list[str]:
         if not table.rows:
             return []
-        table = without_empty_columns(table)
+        table = without(table)
         rows = [list(table.columns), *([clean(cell, 400) for cell in row] for row in table.rows)]
         widths = self._fit([max(map(len, column)) for column in zip(*rows, strict=True)], table.kinds)
         lines = [self.paint(table.title, "bold")]

@@ -58,7 +58,10 @@ def threads_text(record: ThreadReport, *, color: bool = False, width: int = 100)
 def tuning_text(record: Tuning, *, color: bool = False, width: int = 100) -> str:
     out = Terminal(color, width)
     sections = [_opening(out, verdict.tuning_verdict(record), verdict.tuning_figures(record))]
-    sections += [_notices(out, record.notices), out.table(trials_table(record))]
+    sections += [
+        _notices(out, record.notices),
+        out.table(tables.without(trials_table(record), ["CPU interval", "cores"])),
+    ]
     if record.improved:
         sections.append(out.table(runs_table(runs_of(record))))
         for title, code in recipe_blocks(record.recipe):

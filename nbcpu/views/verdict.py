@@ -11,6 +11,20 @@ from nbcpu.model.tuning import Estimate, Tuning
 from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, settings_label, share
 
 _TAIL_WORTH_SAYING_S = 0.02  # less than two scheduler ticks may be the cell's own last moments
+_GISTS = {
+    "spin-wait": "threads burn CPU while they wait",
+    "oversubscription": "more threads want to run than there are CPUs",
+    "busy-machine": "other processes hold the CPUs",
+    "cpu-quota": "a CPU quota holds the work back",
+    "high-sys": "much of the time goes to the operating system",
+    "affinity-narrowed": "busy threads are confined while other CPUs idle",
+    "duplicate-runtime": "two OpenMP runtimes get in each other's way",
+    "setting-ignored": "a setting has no effect",
+    "single-core": "cores idle for want of threads",
+    "gil-bound": "Python threads take turns",
+    "loader-starved": "the loop waits for its workers",
+    "stalled": "everything waits on locks",
+}
 
 
 @dataclass(frozen=True)
@@ -46,8 +60,8 @@ def profile_verdict(profile: Profile) -> Verdict:
     opening = f"{ending} after {seconds(summary.wall_s)}. " if ending else ""
     problems = [finding for finding in profile.findings if finding.severity == "problem"]
     if problems:
-        more = f" ({count(len(problems) - 1, 'more problem')} below.)" if problems[1:] else ""
-        return Verdict("problem", opening + problems[0].headline + more)
+        gists = dict.fromkeys(_GISTS.get(finding.code, finding.code) for finding in problems)
+        return Verdict("problem", f"{opening}Found {count(len(problems), 'problem')}: {'; '.join(gists)}.")
     if summary.cpu_s is None:
         return Verdict("note", f"{opening}CPU use could not be measured.")
     if summary.cores_used is None:
@@ -163,5 +177,5 @@ def tuning_figures(tuning: Tuning) -> list[Figure]:
         Figure(change(tuning.baseline.wall, tuning.best.wall), "wall time"),
         Figure(change(tuning.baseline.cpu, tuning.best.cpu), "CPU time"),
         Figure(str(sum(len(trial.wall_s) for trial in tuning.trials)), "timed runs"),
-        Figure(seconds(tuning.elapsed_s), f"of search, for the goal {tuning.goal}"),
+        Figure(seconds(tuning.elapsed_s), "of search for the least CPU" if tuning.goal == "cpu" else "of search"),
     ]

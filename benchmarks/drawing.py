@@ -1,0 +1,68 @@
+"""How long profiles of each size take to draw, and what they weigh, as a Markdown table.
+
+python -m benchmarks.drawing
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from playwright.sync_api import Browser, sync_playwright
+
+from nbcpu.model.file import pack
+from nbcpu.model.profile import Profile, Summary
+from nbcpu.views.bundle import static_bundle
+from nbcpu.views.page import profile_page
+from tests import built
+
+
+def median_s(action: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def open_page(browser: Browser, path: Path) -> None:
+    page = browser.new_page()
+    page.goto(path.as_uri())
+    for frame in page.frames[1:]:
+        frame.wait_for_selector("body[data-drawn]", state="attached")
+    page.close()
+
+
+def main() -> None:
+    large = built.profile(128, 512, 2048, processes=32, others=0.8)
+    profiles = {
+        "an empty cell": Profile(Summary(0.001, 0.0), built.machine()),
+        "2 cores, 2 threads, 200 bins": built.profile(bins=200),
+        "128 cores, 51 threads, 2048 bins": built.profile(128, 51, 2048, others=0.8),
+        "128 cores, 512 threads, 205 bins": built.profile(128, 512, 205, processes=32, others=0.8),
+        "128 cores, 512 threads, 2048 bins": large,
+        "the same, every value random": built.with_noise(large),
+    }
+    print("| profile | text and picture | page | in Chromium | in a notebook | page size | .nbcpu size |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
+        browser, path = playwright.chromium.launch(executable_path=shutil.which("chromium")), Path(folder, "p.html")
+        for name, record in profiles.items():
+            sizes = [len(json.dumps(static_bundle(record))), path.write_bytes(profile_page(record).encode())]
+            actions = [functools.partial(view, record) for view in (static_bundle, profile_page)]
+            times = map(median_s, [*actions, functools.partial(open_page, browser, path)])
+            cells = [f"{each:.3f} s" for each in times] + [
+                f"{size / 1000:,.0f} KB" for size in [*sizes, len(pack(record))]
+            ]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

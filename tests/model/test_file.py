@@ -1,0 +1,142 @@
+import copy
+import gzip
+import io
+import json
+from array import array
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from nbcpu.model import file
+from nbcpu.model.codec import to_plain
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.merge import merge
+from nbcpu.model.profile import Mark
+from nbcpu.views import bundle, page, perfetto
+from tests import built
+
+HEADER = b"nbcpu profile, format 1\n"
+SMALL = built.profile(bins=20, gpus=1, marks=(Mark("step", 0.02, 0.1),))
+PACKED, PLAIN = file.pack(SMALL), to_plain(SMALL)
+seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+
+def read(data):
+    return file.unpack(io.BytesIO(data), "it")
+
+
+def packed(plain):
+    return HEADER + gzip.compress(json.dumps(plain).encode())
+
+
+def places(plain, path=()):
+    """The path to every value."""
+    for key in plain if isinstance(plain, dict) else range(len(plain)) if isinstance(plain, list) else ():
+        yield (*path, key)
+        yield from places(plain[key], (*path, key))
+
+
+def changed(*changes):
+    plain = copy.deepcopy(PLAIN)
+    for path, value in sorted(changes, key=lambda change: -len(change[0])):
+        holder = plain
+        for key in path[:-1]:
+            holder = holder[key]
+        holder[path[-1]] = value
+    return packed(plain)
+
+
+def awkward_for(path):
+    """Mostly values of the right type, so that they get past the codec."""
+    old = PLAIN
+    for key in path:
+        old = old[key]
+    numbers = st.sampled_from([0, -1, 1, 7, 10**4, 10**17, -(10**17)])
+    if path[-1] == "values":
+        bins = st.sampled_from([0.0, -1.0, 1e-40, 1e11, -1e11, 3e38, 0.01])
+        values = st.lists(bins, max_size=30).map(lambda some: to_plain(array("f", some)))
+    elif isinstance(old, int):
+        values = numbers
+    elif isinstance(old, float) or old is None:
+        values = numbers | st.sampled_from([5e-324, 1e-9, 0.5, float("inf"), None])
+    elif isinstance(old, str):
+        values = st.sampled_from(["", built.HOSTILE, "x" * 3000, "\ud800", " "])
+    else:
+        values = st.sampled_from([[], {}, None, 2 * old if isinstance(old, list) else old])
+    return st.tuples(st.just(path), values)
+
+
+@pytest.mark.parametrize("record", [SMALL, built.hostile_profile(), merge([SMALL, built.profile(16, 32)])])
+def test_a_profile_comes_back_exactly(record):
+    assert read(file.pack(record)) == record
+
+
+@settings(seeded, max_examples=300)
+@given(st.lists(st.sampled_from(list(places(PLAIN))).flatmap(awkward_for), min_size=1, max_size=4))
+def test_whatever_loads_can_be_drawn(changes):
+    try:
+        record = read(changed(*changes))
+    except NbcpuError as error:
+        assert str(error).startswith("it is damaged: ")
+        return
+    for shown in (record, merge([record, SMALL])):
+        assert json.dumps(bundle.static_bundle(shown, lead_with_threads=True), ensure_ascii=False).encode()
+        assert json.dumps(perfetto.trace(shown), allow_nan=False)
+    assert page.profile_page(record).encode()
+
+
+def test_a_file_cut_anywhere_is_called_truncated():
+    for length in range(1, len(PACKED)):
+        with pytest.raises(NbcpuError, match="truncated"):
+            read(PACKED[:length])
+
+
+@seeded
+@given(st.integers(0, len(PACKED) - 1), st.integers(1, 255))
+def test_a_changed_byte_never_changes_the_profile_unnoticed(position, flip):
+    data = bytearray(PACKED)
+    data[position] ^= flip
+    try:
+        assert read(bytes(data)) == SMALL  # gzip's header has bytes that mean nothing
+    except NbcpuError as error:
+        assert "\n" not in str(error)
+
+
+@seeded
+@given(st.binary(max_size=200), st.sampled_from([bytes, HEADER.__add__, lambda data: HEADER + gzip.compress(data)]))
+def test_other_bytes_are_refused(data, wrap):
+    with pytest.raises(NbcpuError):
+        read(wrap(data))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (b"<!doctype html>", "not an nbcpu profile"),
+        (b"\x80\x04K\x01.", "not an nbcpu profile"),
+        (PACKED.replace(b"format 1", b"format 2"), "format 2, newer .* upgrade"),
+        (PACKED.replace(b"\n", b"\r\n"), "line endings"),
+        (PACKED + PACKED, "more data follows"),
+        (HEADER + gzip.compress(b"[" * 100_000), "nested too deeply"),
+        (changed((("summary", "wall_s"), "1")), "damaged"),
+        (changed((("timeline", "length"), 10**9)), "length is out of range"),
+        (changed((("timeline", "threads", 0, "thread"), 9)), "missing thread"),
+        (changed((("findings", 0, "evidence", "spin_s"), float("nan"))), "out of range"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_gets_its_reason(data, message):
+    with pytest.raises(NbcpuError, match=message):
+        read(data)
+
+
+def test_unpacking_stops_at_the_limit():
+    endless = HEADER + gzip.compress(bytes(file.UNPACK_LIMIT + 1), compresslevel=1)
+    with pytest.raises(NbcpuError, match="more than the limit of 128 MiB"):
+        read(endless)
+
+
+def test_keys_from_a_later_release_are_passed_over():
+    assert read(packed({**PLAIN, "later": [1], "summary": {**PLAIN["summary"], "later_s": 2}})) == SMALL

@@ -1,0 +1,135 @@
+"""The pages and frames in real Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from nbcpu.model.merge import merge
+from nbcpu.model.profile import Mark
+from nbcpu.views.page import profile_page, tuning_page
+from nbcpu.views.plots import library_html, profile_frame
+from nbcpu.views.scene import COLOURS
+from tests import built
+
+PLOTS = "[...Bokeh.documents[0].all_models].filter((model) => model.type == 'Plot')"
+# Where a point of a panel, in data coordinates, is in the frame.
+PLACE = """([name, x, y]) => {
+  const view = Bokeh.index.get_one([...Bokeh.documents[0].all_models]
+    .find((model) => model.type == 'Plot' && model.name == name))
+  const box = view.el.getBoundingClientRect()
+  return [box.left + view.frame.x_scale.compute(x), box.top + view.frame.y_scale.compute(y)]
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+        yield playwright.chromium.launch(executable_path=found)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens HTML offline. The test fails on any error, dialog or request."""
+    context = browser.new_context(offline=True, viewport={"width": 1100, "height": 1400})
+    page, faults = context.new_page(), []
+    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+    page.on("pageerror", faults.append)
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+
+    def open_page(html):
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
+        page.goto((tmp_path / "page.html").as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert not faults
+
+
+def drawn(page):
+    for frame in page.frames[1:]:
+        frame.wait_for_selector("body[data-drawn]", state="attached")
+    return page.frames[1]
+
+
+def point_at(page, panel, x, y):
+    box = page.locator("iframe").first.bounding_box()
+    left, top = drawn(page).evaluate(PLACE, [panel, x, y])
+    page.mouse.move(box["x"] + left, box["y"] + top, steps=3)
+
+
+def test_the_panels_share_one_time_axis_that_zooms_and_resets(show):
+    page = show(profile_page(built.profile(gpus=1, marks=(Mark("step", 0.1, 0.3),))))
+    frame = drawn(page)
+    names = frame.evaluate(f"{PLOTS}.map((plot) => plot.name)")
+    assert sorted(names) == ["cores", "gpus", "lines", "marks", "threads", "total"]
+    point_at(page, "total", 0.2, 1)
+    page.mouse.down()
+    point_at(page, "total", 0.4, 1)
+    page.mouse.up()
+    frame.wait_for_function(f"{PLOTS}.every(({{x_range}}) => x_range.start > 0.18 && x_range.end < 0.42)")
+    frame.get_by_title("Reset").click()
+    frame.wait_for_function(f"{PLOTS}.every(({{x_range}}) => x_range.start == 0 && x_range.end == 1)")
+
+
+def test_hovering_names_the_row_the_line_and_the_mark(show):
+    page = show(profile_page(built.profile(marks=(Mark("warm-up", 0.1, 0.3),))))
+    point_at(page, "threads", 0.275, 10)
+    frame = drawn(page)
+    expect(frame.get_by_text("kernel, openmp: python (101)")).to_be_visible()
+    expect(frame.get_by_text("warm-up · line 3: time.sleep(0.05)")).to_be_visible()
+    expect(frame.get_by_text("· spin 8")).to_be_visible()
+
+
+def test_the_plots_follow_the_page_s_theme(show):
+    page = show(profile_page(built.profile()))
+    work = "Bokeh.documents[0]?.get_model_by_name('work').glyph.fill_color.value"
+    assert drawn(page).evaluate(work) == COLOURS["work"][0]
+    page.emulate_media(color_scheme="dark")
+    drawn(page).wait_for_function(f"{work} == '{COLOURS['work'][1]}'")
+    assert drawn(page).evaluate("Bokeh.documents.length") == 1
+
+
+def test_a_frame_shows_its_picture_until_the_library_arrives(show):
+    page = show(profile_frame(built.profile()))
+    picture = page.frames[1].locator("img")
+    expect(picture).to_be_visible()
+    page.evaluate("(html) => document.body.insertAdjacentHTML('beforeend', html)", library_html())
+    drawn(page)
+    expect(picture).to_have_count(0)
+
+
+def test_an_inline_frame_needs_nothing_from_its_page(show):
+    frame = drawn(show(profile_frame(built.profile(), inline=True)))
+    assert frame.evaluate(f"{PLOTS}.length") == 4
+
+
+@pytest.mark.parametrize("cores", [2, 256])
+def test_the_plots_fill_their_frame_exactly(show, cores):
+    frame = drawn(show(profile_page(merge([built.profile(cores, cores, 40), built.profile(bins=40)]))))
+    bottom = frame.evaluate("Bokeh.index.roots[0].el.getBoundingClientRect().bottom")
+    assert bottom == pytest.approx(frame.evaluate("innerHeight"), abs=2)
+
+
+def test_the_user_s_text_stays_text(show):
+    page = show(profile_page(built.hostile_profile()))
+    for panel in ("lines", "marks", "gpus", "threads"):
+        point_at(page, panel, 0.2, 5)
+        expect(drawn(page).get_by_text("</script><img src=x").first).to_be_visible()
+    assert page.locator("img").count() == drawn(page).locator("img").count() == 0
+    expect(page.get_by_text("</script><img src=x").first).to_be_visible()
+
+
+def test_trials_sort_by_any_column_with_failures_last(show):
+    page = show(tuning_page(built.tuning(4)))
+    assert len(page.frames) == 4
+    drawn(page)
+    settings = page.locator("table").first.locator("tbody td:first-child")
+    header = page.locator("table").first.get_by_text("CPU", exact=True)
+    header.click()
+    assert settings.all_inner_texts()[0] == "1 thread, default wait"
+    header.click()
+    assert settings.all_inner_texts()[-2:] == ["1 thread, default wait", "4 threads, active"]
