@@ -1,6 +1,6 @@
 """How long profiles of each size take to draw, and what they weigh, as a Markdown table.
 
-python -m benchmarks.drawing
+PYTHONPATH=. python benchmarks/drawing.py
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ sign * (a.dataset.key - b.dataset.key || a.textContent.localeCompare(b.textConte
 
 @functools.cache
 def asset(name: str) -> str:
-    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+    return (Path(__file__).with_name("web") / name).read_text(encoding="utf-8")
 
 
 def fragment(*pieces: str) -> str:

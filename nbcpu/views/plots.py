@@ -1,4 +1,4 @@
-"""Interactive plots: an iframe in which plots.js builds a Bokeh document from a payload.
+"""Interactive plots: an iframe in which the scripts in web/ build a Bokeh document from a payload.
 
 The bokeh package is never imported, because it imports NumPy: only its bundle of BokehJS is read.
 """
@@ -80,7 +80,8 @@ def _library() -> tuple[str, str]:
     bundle = Path(spec.origin).parent / "server/static/js/bokeh.min.js" if spec and spec.origin else None
     if bundle is None or not bundle.is_file():
         return "missing", ""
-    scripts = bundle.read_bytes() + b"\n;" + asset("plots.js").encode()
+    ours = "".join(map(asset, ("plots.js", "profile.js", "search.js")))
+    scripts = bundle.read_bytes() + f"\n;window.nbcpu = (() => {{\n{ours}\nreturn {{show}}}})()".encode()
     return f"{zlib.crc32(scripts):08x}", _pack(scripts)
 
 

@@ -144,8 +144,8 @@ def tuning_verdict(tuning: Tuning) -> Verdict:
         return Verdict("note", f"Searching: {tried} tried so far.")
     opening = "Interrupted. " if tuning.outcome == "interrupted" else ""
     if tuning.improved:
-        gains = [_gain(tuning.speedup, "faster", "slower", "the same speed")]
-        gains.append(_gain(tuning.cpu_saving, "less CPU time", "more CPU time", "the same CPU time"))
+        gains = [_gain(tuning.speedup, "faster", "slower", "no clear change in speed")]
+        gains.append(_gain(tuning.cpu_saving, "less CPU time", "more CPU time", "no clear change in CPU time"))
         proof = ", with ".join(filter(None, gains))
         return Verdict("ok", f"{opening}Use {settings_label(tuning.best.settings)}{': ' if proof else ''}{proof}.")
     if not any(trial.wall_s for trial in (tuning.baseline, *tuning.trials)):

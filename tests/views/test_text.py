@@ -129,7 +129,7 @@ def test_runs_are_compared_only_when_both_finished():
 
 def test_a_search_reports_its_gain_its_failures_and_the_recipe():
     text = tuning_text(built.tuning(speedup=Estimate(1.01, 0.9, 1.1), cpu_saving=Estimate(4.0, 3.5, 4.5)), width=160)
-    assert text.startswith("Use 8 threads, passive: the same speed, with 4.00 times less CPU time (3.50 to 4.50).")
+    assert text.startswith("Use 8 threads, passive: no clear change in speed, with 4.00 times less CPU time (3.50 to")
     assert "timeout: ran 10 times longer than the best" in text
     assert "export OMP_WAIT_POLICY=PASSIVE" in text
 
