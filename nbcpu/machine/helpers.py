@@ -69,6 +69,11 @@ class Helper:
                 os.killpg(self.pid, signal.SIGKILL)
         self._process = None
 
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self._process is not None and self._process.status() == psutil.STATUS_STOPPED
+        return False
+
     def close(self) -> None:
         """Close the pipes, which tells the helper to leave."""
         for pipe in (self.stdin, self.stdout):

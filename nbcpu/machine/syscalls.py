@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
+import struct
 import sys
 
 ARCHITECTURE = os.uname().machine if sys.platform == "linux" and sys.maxsize > 2**32 else ""
 _NUMBERS = {
-    "x86_64": {"get_robust_list": 274, "perf_event_open": 298},
-    "aarch64": {"get_robust_list": 100, "perf_event_open": 241},
+    "x86_64": {"get_robust_list": 274, "perf_event_open": 298, "sched_setattr": 314},
+    "aarch64": {"get_robust_list": 100, "perf_event_open": 241, "sched_setattr": 274},
 }
 
 
@@ -43,3 +45,26 @@ def let_read_memory(pid: int) -> None:
     if ARCHITECTURE:
         set_ptracer = 0x59616D61
         libc().prctl(*map(ctypes.c_ulong, (set_ptracer, pid, 0, 0, 0)))
+
+
+def ask_for_prompt_wakeups() -> None:
+    """Shorten the calling thread's time slice, so that Linux 6.12 and later run it when it wakes.
+
+    Otherwise it tends to run once the workload sleeps, and would sample that too often.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        slice_ns = 100_000
+        attributes = ctypes.create_string_buffer(struct.pack("IIQiIQQQ", 48, 0, 0, os.nice(0), 0, slice_ns, 0, 0))
+        syscall("sched_setattr", 0, ctypes.addressof(attributes), 0)
+
+
+def loaded_libraries() -> list[str]:
+    """This process's shared libraries, in the order of loading."""
+    if sys.platform != "linux":
+        return []
+    # The handle of the program is the head of the loader's list: base, name, dynamic section, next.
+    entry, names = ctypes.cast(libc()._handle, ctypes.POINTER(ctypes.c_void_p)), []
+    while entry:
+        names.append(os.fsdecode(ctypes.string_at(entry[1])) if entry[1] else "")
+        entry = ctypes.cast(entry[3], ctypes.POINTER(ctypes.c_void_p))
+    return [name for name in names if name]

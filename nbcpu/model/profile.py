@@ -32,6 +32,7 @@ class Summary:
     throttled_s: float | None = None  # as the cgroup counts it: summed over CPUs
     throttled_share: float | None = None  # of the quota's periods
     io_bytes: int | None = None  # through read and write calls
+    io_calls: int | None = None
 
     @property
     def cores_used(self) -> float | None:

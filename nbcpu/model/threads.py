@@ -9,6 +9,11 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.machine import Machine
 
 
+def is_pool(owner: str) -> bool:
+    """Whether this owner's threads are native workers, and not Python's or the notebook's own."""
+    return owner not in ("main", "python", "zeromq", "jemalloc")
+
+
 @dataclass(frozen=True)
 class Ignored:
     """A variable or call that asks a pool for one thing, while it does another."""
@@ -54,12 +59,18 @@ class Thread:
     last_cpu: int | None = None
     runtime: str | None = None  # path of the library that started it
     tail_cpu_s: float | None = None
+    tail_spin_s: float | None = None
+    gpu_wait_s: float | None = None  # the part of spin_s that waited for CUDA
     started_s: float = 0.0
     ended_s: float | None = None
     page_faults: int | None = None
     switches: int | None = None  # times it was given a CPU
     waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see recording/waits.py
     libraries: dict[str, float] = field(default_factory=dict)  # seconds of work by native library
+
+    @property
+    def is_worker(self) -> bool:
+        return self.tid is not None and is_pool(self.owner)
 
 
 @dataclass(frozen=True)

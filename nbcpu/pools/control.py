@@ -23,7 +23,7 @@ def pool_sizes() -> dict[str, int]:
 
 
 def set_pool_sizes(sizes: Mapping[str, int]) -> None:
-    for runtime in loaded_runtimes():
+    for runtime in loaded_runtimes() * 2:  # twice: starting numba's pool resizes OpenMP's
         # A needless call is not harmless: torch's starts threads, and cannot be undone.
         if runtime.settable and runtime.key in sizes and _size_of(runtime) not in (None, sizes[runtime.key]):
             with contextlib.suppress(Exception):

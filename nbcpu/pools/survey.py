@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from nbcpu.machine.affinity import thread_masks
-from nbcpu.machine.memory import read_mappings
+from nbcpu.machine.syscalls import loaded_libraries
 from nbcpu.model.cpus import Cpus, format_cpus
 from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Pool
@@ -62,11 +62,9 @@ def environment_at_load() -> dict[str, str]:
 
 
 def runtime_paths() -> list[str]:
-    """The loaded OpenMP and BLAS libraries, the first loaded first: Linux maps from the top down."""
-    starts = {mapping.path: mapping.start for mapping in read_mappings(os.getpid())}
-    return sorted(
-        (runtime.path for runtime in native_runtimes() if runtime.path), key=lambda path: -starts.get(path, 0)
-    )
+    """The loaded OpenMP and BLAS libraries, the first loaded first."""
+    order = {os.path.realpath(path): index for index, path in enumerate(loaded_libraries())}
+    return sorted((runtime.path for runtime in native_runtimes() if runtime.path), key=lambda path: order.get(path, 0))
 
 
 def _with_openmp_behaviour(pool: Pool, pools: Sequence[Pool]) -> Pool:

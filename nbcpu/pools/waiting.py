@@ -55,4 +55,6 @@ def openblas_waiting(timeout: int | None) -> Behaviour:
     """OpenBLAS spins for 2**timeout cycles."""
     power = min(max(timeout, 4), 30) if timeout else 28
     policy = "passive" if power <= 16 else "active" if power > 28 else "default"
-    return Behaviour(policy, f"OPENBLAS_THREAD_TIMEOUT={timeout}" if timeout else "default", 2**power / _CYCLES_PER_MS)
+    return Behaviour(
+        policy, f"OPENBLAS_THREAD_TIMEOUT={timeout}" if timeout else "default", round(2**power / _CYCLES_PER_MS, -1)
+    )

@@ -1,0 +1,85 @@
+"""The self-test: profile a heavy matrix product, and let the diagnosis say why it missed any core."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.threads import Check, ThreadReport
+
+_SECONDS = 1.0
+_ENOUGH = 0.75  # of the cores; the product's own barriers cost some
+_NUMPY_PRODUCT = """
+import sys, time, numpy
+matrix = numpy.ones((int(sys.argv[1]),) * 2, "float32")
+result = matrix @ matrix
+print(flush=True)
+if sys.stdin.readline():
+    end = time.monotonic() + float(sys.argv[2])
+    while time.monotonic() < end:
+        numpy.matmul(matrix, matrix, out=result)
+"""
+
+
+def with_check(report: ThreadReport) -> ThreadReport:
+    from nbcpu.api.profiling import Cell, Recording
+
+    # BLAS libraries use one thread for each physical core, so a core's second thread is not expected to work.
+    expected = min(report.machine.capacity, len(report.machine.allowed_physical))
+    with _product(size=min(round(1200 * max(expected, 1) ** (1 / 3)), 6000)) as (library, multiply):
+        recording = Recording(cell=Cell(__file__, "", "with_check"), kind="block")
+        recording.start()
+        try:
+            multiply()
+        finally:
+            profile = recording.stop()
+    summary = profile.summary
+    used = None if summary.cpu_s is None else (summary.cpu_s - (summary.spin_s or 0.0)) / summary.wall_s
+    passed = used is not None and used >= _ENOUGH * expected
+    causes = [finding for finding in profile.findings if finding.code != "duplicate-runtime"]
+    message = f"A large matrix product in {library} kept {'an unknown number' if used is None else f'{used:.1f}'} of {expected:g} cores working."
+    if not passed:
+        sizes = [pool for pool in report.pools if pool.library in ("torch", "openblas", "mkl") and pool.threads][:1]
+        small = [
+            f"Its pool has only {pool.threads} ({pool.sources['threads']})."
+            for pool in sizes
+            if (pool.threads or 0) < expected
+        ]
+        message += " " + next(iter([finding.headline for finding in causes] + small), "The cause is not clear.")
+    known = {finding.code for finding in report.findings}
+    found = tuple(finding for finding in causes if not passed and finding.code not in known)
+    return dataclasses.replace(
+        report, check=Check(library, passed, used, expected, message), findings=found + report.findings
+    )
+
+
+@contextlib.contextmanager
+def _product(size: int) -> Iterator[tuple[str, Callable[[], None]]]:
+    """The user's own library where one is imported; importing one here would start its pool."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if library := torch or numpy:
+        options = {"device": "cpu"} if torch else {}
+        matrix, result = (library.ones((size, size), dtype=library.float32, **options) for _ in range(2))
+        library.matmul(matrix, matrix, out=result)
+
+        def multiply() -> None:
+            end = time.monotonic() + _SECONDS
+            while time.monotonic() < end:
+                library.matmul(matrix, matrix, out=result)
+
+        yield library.__name__, multiply
+        return
+    command = [sys.executable, "-c", _NUMPY_PRODUCT, str(size), str(_SECONDS)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        if not (child.stdout and child.stdout.readline()):
+            raise NbcpuError("the check needs torch or NumPy, and NumPy could not be imported")
+
+        def multiply_there() -> None:
+            child.communicate(b"\n")
+
+        yield "numpy (in a new process)", multiply_there

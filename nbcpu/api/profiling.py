@@ -1,0 +1,159 @@
+"""Profile a block of code, a command or a process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import linecache
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from nbcpu.api.files import PathName, load_profile, save_profile
+from nbcpu.api.result import Result
+from nbcpu.diagnosis.diagnose import diagnose
+from nbcpu.machine.affinity import resolve
+from nbcpu.machine.describe import describe_machine
+from nbcpu.model import profile as records
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.findings import Finding
+from nbcpu.model.machine import Machine
+from nbcpu.model.settings import Settings, parse_interval
+from nbcpu.model.threads import Pool, Thread
+from nbcpu.pools.variables import apply_environment, environment_for
+from nbcpu.recording import marks
+from nbcpu.recording.recorder import Cell, Recorder, shutdown
+from nbcpu.recording.watch import watch
+from nbcpu.recording.window import clock
+
+__all__ = ["Cell", "Profile", "Recording", "attach", "load", "mark", "profile", "run_command", "shutdown"]
+
+
+class Profile(Result):
+    """What the cores and threads did in one run, and the findings."""
+
+    summary: records.Summary
+    cores: tuple[records.Core, ...]
+    threads: tuple[Thread, ...]
+    pools: tuple[Pool, ...]
+    lines: tuple[records.Line, ...]
+    findings: tuple[Finding, ...]
+    machine: Machine
+    settings: Settings
+
+    def save(self, path: PathName) -> Path:
+        """Write the profile (`.nbcpu`), an offline page (`.html`) or a trace for Perfetto (`.json`)."""
+        return save_profile(self._record, path)
+
+
+class _Unfinished(Profile):
+    """What `with profile() as p` yields. It turns into a Profile when the block ends."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_record":
+            raise NbcpuError("the profile is ready only once its `with` block has ended")
+        return super().__getattr__(name)
+
+    def __repr__(self) -> str:
+        return "<Profile: still recording>"
+
+
+class Recording:
+    """A recorder whose profile comes diagnosed."""
+
+    def __init__(self, interval_s: float = 0.01, cell: Cell | None = None, kind: str = "cell") -> None:
+        self.recorder = Recorder(interval_s, cell, kind)
+        self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
+
+    def stop(self, outcome: str = "ok") -> Profile:
+        return Profile(diagnose(self.recorder.stop(outcome)))
+
+
+class _Block:
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s = interval_s
+
+    def __enter__(self) -> Profile:
+        code = sys._getframe(1).f_code
+        cell = Cell(code.co_filename, "".join(linecache.getlines(code.co_filename)), code.co_name)
+        self._recording, self._result = Recording(self._interval_s, cell, "block"), _Unfinished()
+        self._recording.start()
+        return self._result
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        outcome = "ok" if kind is None else "interrupted" if issubclass(kind, KeyboardInterrupt) else "error"
+        self._result._record = self._recording.stop(outcome)._record
+        self._result.__class__ = Profile  # type: ignore[assignment]
+        if self._recording.recorder.interrupted and error is None:
+            raise KeyboardInterrupt
+
+
+def profile(interval_ms: float = 10) -> _Block:
+    """Profile a block: this process and all its descendants.
+
+    with nbcpu.profile() as p:
+        train()
+    print(p)
+    """
+    return _Block(parse_interval(interval_ms))
+
+
+class _Mark(contextlib.ContextDecorator):
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def _recreate_cm(self) -> _Mark:
+        return _Mark(self._label)  # a decorated function may run in several threads at once
+
+    def __enter__(self) -> None:
+        self._start = clock()
+
+    def __exit__(self, *_: object) -> None:
+        for listener in marks.listeners:
+            listener.add(str(self._label), self._start, clock())
+
+
+def mark(label: str) -> _Mark:
+    """Label a span of time on the plots, as `with nbcpu.mark("step"):` or as a decorator."""
+    return _Mark(label)
+
+
+def load(path: PathName) -> Profile:
+    """Open a profile that was saved as `.nbcpu`."""
+    return Profile(load_profile(path))
+
+
+def run_command(
+    argv: Sequence[str],
+    launch_with: Callable[[dict[str, str], Cpus | None], None],
+    settings: Settings,
+    interval_s: float,
+    should_stop: Callable[[], bool],
+) -> Profile:
+    cpus = resolve(settings.affinity, describe_machine()) if settings.affinity else None
+    env = apply_environment(os.environ, environment_for(settings))
+    record = watch(
+        os.getpid(),
+        kind="command",
+        title=shlex.join(argv),
+        interval_s=interval_s,
+        should_stop=should_stop,
+        launch=lambda: launch_with(env, cpus),
+    )
+    if cpus:  # as under taskset: the other CPUs were not the command's to use
+        record = dataclasses.replace(record, machine=dataclasses.replace(record.machine, allowed=cpus))
+    return Profile(diagnose(record))
+
+
+def attach(pid: int, interval_s: float, should_stop: Callable[[], bool]) -> Profile:
+    record = watch(pid, kind="process", title="", interval_s=interval_s, should_stop=should_stop)
+    name = record.processes[0].name if record.processes else "process"
+    return Profile(diagnose(dataclasses.replace(record, title=f"{name} ({pid})")))

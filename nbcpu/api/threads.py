@@ -1,0 +1,93 @@
+"""Look at this process's pools and threads, and set them. `%load_ext` imports this, so it imports the rest late."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nbcpu.api.result import Result
+from nbcpu.machine.affinity import allowed_cpus, resolve
+from nbcpu.machine.describe import describe_machine
+from nbcpu.pools.variables import start_environment
+
+if TYPE_CHECKING:
+    from nbcpu.model.cpus import Cpus
+    from nbcpu.model.findings import Finding
+    from nbcpu.model.machine import Machine
+    from nbcpu.model.threads import Pool, Thread
+    from nbcpu.pools.control import Change
+
+__all__ = [
+    "Threads",
+    "describe_machine",
+    "limited",
+    "remember_start",
+    "reset_threads",
+    "resolve_affinity",
+    "set_threads",
+    "threads",
+]
+
+_changes: list[Change] = []
+
+
+class Threads(Result):
+    """The pools, threads and limits of a process, and what is wrong with them."""
+
+    pools: tuple[Pool, ...]
+    threads: tuple[Thread, ...]
+    machine: Machine
+    findings: tuple[Finding, ...]
+
+
+def threads(check: bool = False) -> Threads:
+    """What `%threads` shows. With `check`, also test whether a heavy product reaches every allowed core."""
+    from nbcpu.api.check import with_check
+    from nbcpu.diagnosis.diagnose import diagnose_threads
+    from nbcpu.pools.snapshot import take_snapshot
+
+    report = diagnose_threads(take_snapshot())
+    return Threads(with_check(report) if check else report)
+
+
+def set_threads(threads: int | None = None, affinity: str | None = None) -> Threads:
+    _changes.append(_apply(threads, affinity))
+    return _after(_changes[-1].report)
+
+
+def reset_threads() -> Threads:
+    said = "Pools and affinity are as they were before nbcpu set them." if _changes else "nbcpu has set nothing."
+    while _changes:
+        _changes.pop().undo()
+    return _after((said,))
+
+
+@contextlib.contextmanager
+def limited(threads: int | None = None, affinity: str | None = None) -> Iterator[tuple[str, ...]]:
+    change = _apply(threads, affinity)
+    try:
+        yield change.report
+    finally:
+        change.undo()
+
+
+def remember_start() -> None:
+    """Note the mask and the environment, before the user's imports change them."""
+    allowed_cpus()
+    start_environment()
+
+
+def resolve_affinity(spec: str) -> Cpus:
+    return resolve(spec, describe_machine())
+
+
+def _apply(threads: int | None, affinity: str | None) -> Change:
+    from nbcpu.pools.control import apply_live
+
+    return apply_live(threads, resolve_affinity(affinity) if affinity else None)
+
+
+def _after(changes: tuple[str, ...]) -> Threads:
+    return Threads(dataclasses.replace(threads()._record, changes=changes))

@@ -1,0 +1,144 @@
+"""affinity-narrowed: busy threads are confined to some CPUs while others idle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
+from nbcpu.diagnosis.runtimes import openmp_runtimes
+from nbcpu.diagnosis.single_core import starved_pool
+from nbcpu.model.cpus import format_cpus
+from nbcpu.model.findings import Finding, Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Pool, Thread
+
+_QUEUEING = 0.25  # of their CPU time; one thread bound to each core queues for about 1%
+_FULL = 0.75
+_LEAST_S = 0.1
+_BINDERS = ("GOMP_CPU_AFFINITY", "OMP_PROC_BIND", "OMP_PLACES", "KMP_AFFINITY", "KMP_HW_SUBSET")
+
+
+def affinity_narrowed(facts: Facts) -> Finding | None:
+    confined = [thread for thread in facts.busy if thread.affinity and not facts.allowed <= set(thread.affinity)]
+    return _crowded(facts, confined) or _shrunk(facts, confined)
+
+
+def narrowed_from_outside(facts: Facts) -> Finding | None:
+    outside = {place.cpu for place in facts.machine.cpus} - facts.allowed
+    whole_s = len(outside) * facts.wall_s
+    wants_more = bool(facts.working_teams) or wait_of(facts.busy) > _QUEUEING * facts.cpu_s or len(facts.allowed) == 1
+    if not (outside and wants_more and facts.cpu_s > _FULL * len(facts.allowed) * facts.wall_s):
+        return None
+    if any(core.other_s is None for core in facts.profile.cores) or facts.others_s(outside) > 0.5 * whole_s:
+        return None
+    message = (
+        f"The work filled the {words.count(len(facts.allowed), 'CPU')} that it was started on, and the machine's "
+        f"other {len(outside)} were mostly idle. The mask, {format_cpus(facts.allowed)}, was set from outside."
+    )
+    fix = Fix("If those CPUs are yours to use, ask for them where the mask is set: `taskset`, Slurm or the container.")
+    evidence = {"cpus": sorted(facts.allowed), "idle_cpus": sorted(outside), "set_by": "outside"}
+    return Finding("affinity-narrowed", None, "note", message, evidence, whole_s - facts.others_s(outside), fix)
+
+
+def _crowded(facts: Facts, confined: list[Thread]) -> Finding | None:
+    """More threads than their masks have CPUs."""
+    if facts.summary.runqueue_wait_s is None:
+        queueing = [thread for thread in confined if facts.active_s([thread]) * _FULL > (thread.cpu_s or 0.0)]
+    else:
+        queueing = [thread for thread in confined if wait_of([thread]) > _QUEUEING * (thread.cpu_s or 0.0)]
+    cpus = _cpus_of(queueing)
+    inside = [thread for thread in confined if cpus.issuperset(thread.affinity or ())]
+    running = facts.most_at_once(inside)
+    if running <= len(cpus):
+        return None
+    full = facts.own_s(cpus) > 0.9 * len(cpus) * facts.active_s(inside)
+    queued_s = wait_of(inside) if facts.summary.runqueue_wait_s is not None else cpu_of(inside) * full
+    cost_s = min(queued_s - facts.others_s(cpus), facts.idle_s(facts.allowed - cpus))
+    if cost_s < max(0.2 * cpu_of(inside), 0.1 * facts.cpu_s, _LEAST_S):
+        return None
+    return _finding(facts, inside, running, cpus, cost_s, "problem")
+
+
+def _shrunk(facts: Facts, confined: list[Thread]) -> Finding | None:
+    """A pool that fits its narrow mask, and fills it."""
+    cpus = _cpus_of(confined)
+    cores = {place.cpu: place.cpu if place.core is None else -1 - place.core for place in facts.machine.cpus}
+    used = {cores.get(cpu) for cpu in cpus}
+    spare = {cpu for cpu in facts.machine.allowed_physical if cores[cpu] not in used}  # a core's idle half is no loss
+    if cpu_of(confined) < 0.9 * facts.cpu_s or cpu_of(confined) < _FULL * len(cpus) * facts.active_s(confined):
+        return None
+    pools = [team.pool for team in facts.working_teams] or [starved_pool(facts, thread) for thread in confined]
+    sized = [pool for pool in pools if pool]
+    cost_s = facts.idle_s(spare)
+    if not sized or cost_s < max(0.25 * cpu_of(confined), _LEAST_S):
+        return None
+    # Where the user chose the pool's size, a wider mask alone would not make it larger.
+    chosen = all("=" in pool.sources.get("threads", "") or "set" in pool.sources.get("threads", "") for pool in sized)
+    if chosen and all(pool.threads == 1 for pool in sized):
+        return None
+    return _finding(facts, confined, facts.most_at_once(confined), cpus, cost_s, "note" if chosen else "problem")
+
+
+def _cpus_of(threads: Sequence[Thread]) -> set[int]:
+    return {cpu for thread in threads for cpu in thread.affinity or ()}
+
+
+def _finding(
+    facts: Facts, threads: list[Thread], running: int, cpus: set[int], cost_s: float, severity: str
+) -> Finding:
+    pids = sorted(
+        {thread.pid for thread in threads if cpu_of(facts.threads_of(thread.pid)) > 0.05 * cpu_of(threads) / running}
+    )
+    lineage = [pid for pid in facts.processes if pid in pids or pid == facts.root]
+    env = {name: value for pid in lineage for name, value in facts.processes[pid].env.items()}
+    cause, fix, set_by = explain_mask(
+        env, max((facts.pools_of(pid) for pid in lineage), key=len, default=[]), facts.launch
+    )
+    parents = {facts.processes[pid].parent for pid in pids if pid in facts.processes} - {None}
+    pinned = [
+        parent
+        for parent in parents
+        if parent
+        and any(t.owner == "main" and t.affinity and cpus.issuperset(t.affinity) for t in facts.threads_of(parent))
+    ]
+    if pinned:
+        cause += f" Child processes inherit the mask from {facts.name_of(pinned[0])}, which has it too."
+    message = (
+        f"{words.count(running, 'busy thread')} {'was' if running == 1 else 'were'} confined to CPU {format_cpus(cpus)}, "
+        f"while the other {words.count(len(facts.allowed - cpus), 'allowed CPU')} idled. "
+        f"That is in {words.listed(map(facts.name_of, pids))}. {cause}"
+    )
+    evidence = {
+        "cpus": sorted(cpus),
+        "idle_cpus": sorted(facts.allowed - cpus),
+        "threads": running,
+        "runqueue_wait_s": None if facts.summary.runqueue_wait_s is None else wait_of(threads),
+        "set_by": set_by,
+    }
+    return Finding("affinity-narrowed", None, severity, message, evidence, cost_s, fix)
+
+
+def explain_mask(env: Mapping[str, str], pools: Sequence[Pool], launch: str) -> tuple[str, Fix, str | None]:
+    """Who narrowed the mask, what to do, and the variable to blame."""
+    widen = (
+        "`os.sched_setaffinity(0, ...)` moves only the thread that calls it; `%threads --affinity all` moves them all."
+    )
+    names = [name for name in _BINDERS if env.get(name, "false").lower() not in ("false", "none", "disabled", "")]
+    if not names:
+        cause = "No binding variable is set, so a call or a launcher such as `taskset` narrowed the mask."
+        text = (
+            f"Remove that call, or widen the mask. {widen}"
+            if launch == "the kernel"
+            else "Widen the mask where it is set."
+        )
+        return cause, Fix(text, Settings(affinity="all")), None
+    cause = (
+        f"With {words.code(f'{names[0]}={env[names[0]]}')}, OpenMP pins the thread that loads it to its first place."
+    )
+    if len(openmp_runtimes(pools)) > 1:
+        cause += " A second OpenMP runtime, loaded after that, saw only that place."
+    text = f"Start {launch} without {words.listed(map(words.code, names))}."
+    if launch == "the kernel":
+        text += f" In a running kernel, {widen}"
+    return cause, Fix(text, Settings(affinity="all")), names[0]

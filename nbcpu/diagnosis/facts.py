@@ -1,0 +1,151 @@
+"""What several diagnoses need to know about a profile, worked out once."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import Pool, Thread
+
+SHORTEST_S = 0.2  # shares of a shorter run are mostly rounding, and too little is lost to matter
+_BUSY = 0.02  # of the wall time: below it a thread is housekeeping
+_STRETCH_S = 0.1  # activity is judged over stretches this long, as the machine's load is read
+
+
+@dataclass(frozen=True)
+class Team:
+    """The workers of one runtime in one process."""
+
+    pid: int
+    owner: str
+    pool: Pool | None
+    workers: tuple[Thread, ...]
+
+    @property
+    def library(self) -> str:
+        return self.pool.library if self.pool else self.owner
+
+
+def cpu_of(threads: Iterable[Thread]) -> float:
+    return sum(thread.cpu_s or 0.0 for thread in threads)
+
+
+def wait_of(threads: Iterable[Thread]) -> float:
+    return sum(thread.runqueue_wait_s or 0.0 for thread in threads)
+
+
+class Facts:
+    def __init__(self, profile: Profile) -> None:
+        self.profile, self.summary, self.machine = profile, profile.summary, profile.machine
+        self.wall_s, self.cpu_s = profile.summary.wall_s, profile.summary.cpu_s or 0.0
+        self.allowed, self.capacity = frozenset(profile.machine.allowed), profile.machine.capacity
+        self.processes = {process.pid: process for process in profile.processes}
+        self.root = profile.processes[0].pid if profile.processes else None
+        # In a crowd each thread gets little, so the bar is also relative to the busiest.
+        most = max((thread.cpu_s or 0.0 for thread in profile.threads), default=0.0)
+        least = max(min(_BUSY * self.wall_s, 0.1 * most), 0.002)
+        self.busy = [
+            thread
+            for thread in profile.threads
+            if thread.tid is not None and (thread.cpu_s or 0.0) + (thread.runqueue_wait_s or 0.0) >= least
+        ]
+
+    @functools.cached_property
+    def teams(self) -> list[Team]:
+        """Those that ran, in the cell or its tail."""
+        groups: dict[tuple[int, str, str | None], list[Thread]] = defaultdict(list)
+        busy = {id(thread) for thread in self.busy}
+        for thread in self.profile.threads:
+            if thread.is_worker and (id(thread) in busy or (thread.tail_cpu_s or 0.0) > 0.002):
+                groups[thread.pid, thread.owner, thread.runtime].append(thread)
+        pools = {(pool.pid, pool.path): pool for pool in self.profile.pools if pool.path}
+        return [Team(pid, owner, pools.get((pid, path)), tuple(group)) for (pid, owner, path), group in groups.items()]
+
+    @functools.cached_property
+    def working_teams(self) -> list[Team]:
+        """Those with a real part in the run, and not only the spin of their own start."""
+        return [team for team in self.teams if cpu_of(team.workers) >= 0.1 * cpu_of(self.threads_of(team.pid))]
+
+    def threads_of(self, pid: int) -> list[Thread]:
+        return self._by_process[pid]
+
+    def pools_of(self, pid: int) -> list[Pool]:
+        return [pool for pool in self.profile.pools if pool.pid == pid]
+
+    def others_s(self, cpus: Iterable[int]) -> float:
+        wanted = set(cpus)
+        return sum(core.other_s or 0.0 for core in self.profile.cores if core.cpu in wanted)
+
+    def own_s(self, cpus: Iterable[int]) -> float:
+        wanted = set(cpus)
+        return sum(core.own_s or 0.0 for core in self.profile.cores if core.cpu in wanted)
+
+    def idle_s(self, cpus: Iterable[int] | None = None) -> float:
+        """CPU seconds that these allowed CPUs stood idle, and that the quota would have let us use."""
+        wanted = self.allowed if cpus is None else self.allowed & set(cpus)
+        idle = len(wanted) * self.wall_s - self.own_s(wanted) - self.others_s(wanted)
+        return max(min(idle, self.capacity * self.wall_s - self.cpu_s), 0.0)
+
+    def activity(self, thread: Thread) -> list[float]:
+        """The share of each stretch of the cell in which the thread ran."""
+        return self._activities.get(id(thread)) or [0.0] * self._stretches[1]
+
+    @property
+    def stretch_s(self) -> float:
+        return self.wall_s / self._stretches[1]
+
+    def active_s(self, threads: Iterable[Thread]) -> float:
+        """For how long at least one of them was at work."""
+        shares = zip(*map(self.activity, threads), strict=True)
+        return sum(sum(stretch) > 0.2 for stretch in shares) * self.stretch_s
+
+    def most_at_once(self, threads: Iterable[Thread]) -> int:
+        """How many of them usually ran within one stretch, while any did."""
+        counts = [sum(share > 0 for share in stretch) for stretch in zip(*map(self.activity, threads), strict=True)]
+        counts = sorted(filter(None, counts))
+        return counts[len(counts) * 3 // 4] if counts else 0
+
+    def name_of(self, pid: int) -> str:
+        process = self.processes.get(pid)
+        return "the kernel" if process and process.name == "kernel" else process.name if process else f"process {pid}"
+
+    @property
+    def launch(self) -> str:
+        """What the user starts, as the object of "Start"."""
+        return "the kernel" if self.profile.kind == "cell" else "the program"
+
+    @functools.cached_property
+    def gpu_share(self) -> float | None:
+        """How busy our busiest GPU was."""
+        busy = [gpu.busy_s for gpu in self.profile.gpus if gpu.ours is not False]
+        return min(max(busy) / self.wall_s, 1.0) if busy and self.wall_s else None
+
+    @functools.cached_property
+    def _by_process(self) -> dict[int, list[Thread]]:
+        threads: dict[int, list[Thread]] = defaultdict(list)
+        for thread in self.profile.threads:
+            threads[thread.pid].append(thread)
+        return threads
+
+    @functools.cached_property
+    def _stretches(self) -> tuple[int, int]:
+        """Bins in a stretch, and stretches in the cell."""
+        step_s = self.profile.timeline.step_s if self.profile.timeline else _STRETCH_S
+        bins = max(round(max(_STRETCH_S, self.wall_s / 200) / step_s), 1)
+        return bins, max(round(self.wall_s / (bins * step_s)), 1)
+
+    @functools.cached_property
+    def _activities(self) -> dict[int, list[float]]:
+        timeline, (bins, count) = self.profile.timeline, self._stretches
+        activities = {}
+        for track in timeline.threads if timeline else ():
+            assert timeline is not None
+            values = track.busy.dense(bins * count)
+            shares = [
+                sum(values[start : start + bins]) / (bins * timeline.step_s) for start in range(0, len(values), bins)
+            ]
+            activities[id(self.profile.threads[track.thread])] = shares
+        return activities

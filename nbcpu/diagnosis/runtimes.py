@@ -1,0 +1,87 @@
+"""duplicate-runtime and setting-ignored: faults of the pools themselves, which need no run to be seen."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+from nbcpu.diagnosis import words
+from nbcpu.model.findings import Finding, Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Ignored, Pool
+
+_REASONS = {
+    "late": "It was put in `os.environ` after the library had read its settings.",
+    "invalid": "The library cannot read that value.",
+    "capped": "The library starts no more threads than it finds cores.",
+    "overridden": "Another variable takes precedence.",
+}
+
+
+def openmp_runtimes(pools: Sequence[Pool]) -> list[Pool]:
+    return [pool for pool in pools if pool.library in ("libgomp", "libomp", "libiomp", "vcomp")]
+
+
+def duplicate_runtime(pools: Sequence[Pool], harm_s: float | None = None) -> Finding | None:
+    """For the pools of one process. `harm_s` is what their workers cost by getting in each other's way."""
+    runtimes = openmp_runtimes(pools)
+    if len(runtimes) < 2:
+        return None
+    names = [f"{pool.library} from {_package(pool.path)}" for pool in runtimes]
+    message = f"{len(runtimes)} OpenMP runtimes are loaded: {words.listed(names)}. Each has its own pool and settings"
+    evidence = {"paths": [pool.path for pool in runtimes], "pid": runtimes[0].pid}
+    if harm_s:
+        message += ", and the idle workers of one took the CPUs that the other needed."
+        text = "Make them sleep with `OMP_WAIT_POLICY=PASSIVE`, or install builds that share one runtime, as conda-forge's do."
+        return Finding(
+            "duplicate-runtime", None, "problem", message, evidence, harm_s, Fix(text, Settings(wait="passive"))
+        )
+    fix = Fix("That is usual with wheels from PyPI, and harmless unless both work at once or threads are bound.")
+    return Finding("duplicate-runtime", None, "note", message + ".", evidence, None, fix)
+
+
+def _package(path: str | None) -> str:
+    parts = PurePath(path or "?").parent.parts
+    for folder in ("site-packages", "dist-packages"):
+        if folder in parts[:-1]:
+            return parts[parts.index(folder) + 1].removesuffix(".libs")
+    return str(PurePath(*parts))
+
+
+def settings_ignored(pools: Sequence[Pool], used: Sequence[Pool], launch: str) -> Iterator[Finding]:
+    """A variable is a problem where a pool that does not obey it was `used`; it may be meant for child processes."""
+    by_variable: dict[str, list[tuple[Pool, Ignored]]] = defaultdict(list)
+    for pool in pools:
+        for ignored in pool.ignored:
+            by_variable[ignored.name].append((pool, ignored))
+    for name, cases in by_variable.items():
+        pool, ignored = next((case for case in cases if case[0] in used), cases[0])
+        assignment, sized = words.code(f"{name}={ignored.asked}"), "THREADS" in name
+        libraries = words.listed(dict.fromkeys(pool.library for pool, _ in cases))
+        actual = (
+            words.count(int(ignored.actual), "thread")
+            if ignored.actual.isdigit()
+            else f"the setting {ignored.actual!r}"
+        )
+        message = (
+            f"{assignment} has no effect on {libraries}, which runs with {actual}. {_REASONS.get(ignored.reason, '')}"
+        )
+        fix = Fix("Correct or remove the variable.")
+        if ignored.reason == "late":
+            live = (
+                f" For this kernel, `%threads {ignored.asked}` sets it now."
+                if sized and pool.settable and launch == "the kernel"
+                else ""
+            )
+            text = f"Set it before the first import, or start {launch} with {assignment}.{live}"
+            fix = Fix(text, Settings(env={name: ignored.asked}))
+        evidence = {
+            "variable": name,
+            "asked": ignored.asked,
+            "actual": ignored.actual,
+            "reason": ignored.reason,
+            "library": pool.library,
+        }
+        serious = pool in used and ignored.reason != "capped"
+        yield Finding("setting-ignored", None, "problem" if serious else "note", message, evidence, None, fix)

@@ -1,0 +1,181 @@
+"""single-core: one core works, and why the others do not."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import Facts, cpu_of
+from nbcpu.model.findings import Finding, Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Pool, Thread
+
+GPU_BOUND = 0.85
+_ONE_CORE = (0.6, 1.25)
+_IN_POOL = 0.35  # of a thread's work; a short script spends the rest on its imports
+_LARGE_OPERATIONS = 0.85  # below it torch's time is mostly dispatch, which no thread can share
+# The libraries in which each pool's work is done.
+_WORKS_IN = {
+    "torch": r"libtorch_cpu|libmkl|libdnnl|libarm_compute|generated code",
+    "openblas": r"lib(scipy_)?openblas",
+    "mkl": r"libmkl",
+    "blis": r"libblis",
+    "opencv": r"cv2|libopencv",
+    "polars": r"_?polars",
+    "numexpr": r"interpreter$",
+    "pyarrow": r"libarrow|libparquet",
+}
+_RESIZE = {
+    "torch": "torch.set_num_threads({})",
+    "opencv": "cv2.setNumThreads({})",
+    "pyarrow": "pyarrow.set_cpu_count({})",
+}
+
+
+def share_in(thread: Thread, pattern: str) -> float:
+    seconds = sum(seconds for name, seconds in thread.libraries.items() if re.match(pattern, name))
+    return seconds / sum(thread.libraries.values()) if seconds else 0.0
+
+
+def pool_at_work(facts: Facts, thread: Thread) -> Pool | None:
+    """The pool whose library did the thread's work, in operations large enough to share."""
+    pools = facts.pools_of(thread.pid)
+    for pool in pools:
+        # Seen from outside, torch's pool is its OpenMP runtime.
+        stands_for_torch = pool.owner == "openmp" and "/torch" in (pool.path or "") and pool.library != "torch-interop"
+        pattern = _WORKS_IN.get("torch" if stands_for_torch else pool.library)
+        share = share_in(thread, pattern) if pattern else 0.0
+        if share >= _IN_POOL and share >= _LARGE_OPERATIONS * (share + share_in(thread, r"libtorch_python|libc10")):
+            return pool
+    return None
+
+
+def starved_pool(facts: Facts, thread: Thread) -> Pool | None:
+    """The pool of one thread in which this thread did its work."""
+    pool, process = pool_at_work(facts, thread), facts.processes.get(thread.pid)
+    if not thread.libraries and process and process.rank is not None:  # a rank computes, whatever we could not see
+        pool = next((pool for pool in facts.pools_of(thread.pid) if pool.owner == "openmp"), None)
+    return pool if pool and pool.threads == 1 else None
+
+
+def single_core(facts: Facts) -> Finding | None:
+    busiest = max(facts.busy, key=lambda thread: thread.cpu_s or 0.0, default=None)
+    cores = facts.cpu_s / facts.wall_s
+    if (facts.gpu_share or 0.0) >= GPU_BOUND and cores < 1.5 * sum(gpu.ours is not False for gpu in facts.profile.gpus):
+        return _gpu_bound(facts)
+    if busiest is None:
+        return None
+    if finding := _pools_of_one(facts):
+        return finding
+    if not (_ONE_CORE[0] <= cores <= _ONE_CORE[1] and (busiest.cpu_s or 0.0) >= 0.8 * facts.cpu_s):
+        return _small_pool(facts)
+    return _serial(facts, busiest) if facts.capacity > 1 else None
+
+
+def _pools_of_one(facts: Facts) -> Finding | None:
+    starved = [
+        (thread, starved_pool(facts, thread)) for thread in facts.busy if not thread.name.startswith("pt_data_worker")
+    ]
+    found = [(thread, pool) for thread, pool in starved if pool and (thread.cpu_s or 0.0) >= 0.2]
+    threads = [thread for thread, _ in found]
+    if not found or cpu_of(threads) < 0.5 * facts.cpu_s or cpu_of(threads) < 0.3 * facts.wall_s:
+        return None
+    pool, running, active_s = found[0][1], max(facts.most_at_once(threads), 1), facts.active_s(threads)
+    others = facts.others_s(facts.allowed) / facts.wall_s
+    spare = min(facts.capacity, len(facts.allowed) - others) - running
+    if running > 1 and spare < 0.75 * running:
+        return None  # the work is shared among processes, as it should be
+    source, each = (
+        pool.sources.get("threads", "unknown"),
+        max(math.floor(min(facts.capacity, len(facts.machine.allowed_physical)) / running), 1),
+    )
+    library = "torch" if "/torch" in (pool.path or "") else pool.library
+    ranks = any(facts.processes[thread.pid].rank is not None for thread in threads if thread.pid in facts.processes)
+    subject = (
+        "Only one core worked"
+        if running == 1
+        else f"{words.listed(facts.name_of(thread.pid) for thread in threads)} used one core each"
+    )
+    message = f"{subject}, because the pool of {library} has one thread. Its size: {words.code(source) if '=' in source else source}."
+    if ranks and source == "OMP_NUM_THREADS=1":
+        message += " torchrun sets that for every rank, unless you set it yourself."
+    evidence = {"library": library, "threads": 1, "source": source, "processes": running, "idle_cores": max(spare, 0.0)}
+    if spare < 0.6:
+        fix = Fix("No other core was free, within the mask and the quota, so a larger pool would not help now.")
+        return Finding("single-core", "pool-size", "note", message, evidence, 0.0, fix)
+    each = max(each, 2)
+    variable = source.partition("=")[0] if "=" in source and " " not in source else "OMP_NUM_THREADS"
+    live = _RESIZE.get(library, "%threads {}" if facts.launch == "the kernel" else "")
+    text = f"Start {facts.launch} with `{variable}={each}`" + (f", or run `{live.format(each)}`." if live else ".")
+    message += f" Meanwhile {words.amount(spare)} of {words.count(facts.capacity, 'allowed CPU')} stood idle."
+    pinned = any(len(thread.affinity or facts.allowed) < each for thread in threads)
+    fix = Fix(text, Settings(threads=each, affinity="all" if pinned else None))
+    return Finding("single-core", "pool-size", "problem", message, evidence, spare * active_s, fix)
+
+
+def _small_pool(facts: Facts) -> Finding | None:
+    """A pool of several threads that is kept busy, on a machine with room for twice as many."""
+    cores = math.floor(min(facts.capacity, len(facts.machine.allowed_physical)))
+    if len(facts.working_teams) != 1 or (pool := facts.working_teams[0].pool) is None:
+        return None
+    size = len(facts.working_teams[0].workers) + 1
+    if (
+        2 * size > cores
+        or (facts.summary.work_s or 0.0) < 0.8 * size * facts.wall_s
+        or facts.idle_s() < facts.cpu_s * 0.8
+    ):
+        return None
+    source = pool.sources.get("threads", "unknown")
+    message = f"The pool of {pool.library} kept its {size} threads busy, on {cores} cores. Its size: {source}."
+    evidence = {"library": pool.library, "threads": size, "source": source, "idle_cores": cores - size}
+    fix = Fix(f"If the other cores are yours to use, try {cores} threads.", Settings(threads=cores))
+    return Finding("single-core", "pool-size", "note", message, evidence, (cores - size) * facts.wall_s, fix)
+
+
+def _serial(facts: Facts, thread: Thread) -> Finding:
+    python = share_in(thread, r"python$|libtorch_python|libc10")
+    library = max(thread.libraries, key=thread.libraries.__getitem__, default=None)
+    runs_the_cell = thread.pid == facts.root and thread.owner == "main"
+    line = max(facts.profile.lines if runs_the_cell else (), key=lambda line: line.wall_s, default=None)
+    where = (
+        f" Most of the time is in {words.line_of(line)}{f' (in {line.frame})' if line.frame else ''}." if line else ""
+    )
+    evidence = {"library": library, "python_share": python if library else None, "line": line.line if line else None}
+    estimated = "an estimated " * (facts.profile.sources != "perf")
+    if python >= 0.5 or library == "python":
+        message = f"One core worked, {estimated}{words.percent(python)} of it in the Python interpreter.{where}"
+        fix = Fix("More threads will not help. Work on whole arrays or larger batches, or use several processes.")
+        return Finding("single-core", "python", "note", message, evidence, facts.idle_s(), fix)
+    pool = pool_at_work(facts, thread)
+    if library is None:
+        message = f"One core worked; whether in Python or in native code could not be seen.{where}"
+    elif pool:
+        message = f"One core worked, although the pool of {pool.library} has {pool.threads or 'more'} threads. These operations are too small to share, or have no parallel version.{where}"
+    else:
+        message = f"One core worked, in code that uses no pool ({estimated}{words.percent(share_in(thread, re.escape(library)))} in {library}).{where}"
+    fix = Fix("More threads in the pools will not help. Split the work yourself, over threads or processes.")
+    small = [
+        pool
+        for pool in facts.pools_of(thread.pid)
+        if pool.threads == 1 and pool.owner in ("openmp", "openblas") and pool.settable
+    ]
+    if small and not pool:  # an extension may use OpenMP without showing it
+        fix = Fix(
+            f"If that code uses {small[0].library}, its pool of one thread is the limit.",
+            Settings(threads=max(math.floor(facts.capacity), 2)),
+        )
+    return Finding("single-core", "serial", "note", message, evidence, facts.idle_s(), fix)
+
+
+def _gpu_bound(facts: Facts) -> Finding:
+    wait_s = facts.summary.gpu_wait_s
+    message = f"The GPU is the limit: it was busy {words.percent(facts.gpu_share or 0.0)} of the time."
+    if wait_s:
+        message += (
+            f" {words.percent(wait_s, facts.cpu_s)} of the CPU time only waited for it, since CUDA spins by default."
+        )
+    fix = Fix("More CPU threads will not help. To free the core, wait on a `torch.cuda.Event(blocking=True)`.")
+    return Finding(
+        "single-core", "gpu", "note", message, {"gpu_share": facts.gpu_share, "gpu_wait_s": wait_s}, wait_s or 0.0, fix
+    )

@@ -1,0 +1,105 @@
+"""high-sys: much of the time is in the operating system."""
+
+from __future__ import annotations
+
+import math
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.contention import oversized_team
+from nbcpu.diagnosis.facts import Facts
+from nbcpu.diagnosis.spin import burnt_by
+from nbcpu.model.findings import Finding, Fix
+from nbcpu.model.settings import Settings
+
+_PROBLEM_SHARE, _NOTE_SHARE = 0.3, 0.2  # of the CPU time; imports and ordinary training stay under a fifth
+_LEAST_S = 0.15
+# Rough prices, used only to rank the causes.
+_FAULT_S, _HUGE_FAULT_S, _SWITCH_S, _CALL_S, _BYTE_S = 0.7e-6, 200e-6, 2e-6, 0.3e-6, 0.3e-9
+
+
+def high_sys(facts: Facts) -> Finding | None:
+    threads, oversized = facts.profile.threads, oversized_team(facts)
+    yielding_s = 0.0 if oversized else sum(max(burnt_by(thread) - (thread.spin_s or 0.0), 0.0) for thread in threads)
+    sys_s = (facts.summary.sys_s or 0.0) - yielding_s
+    if sys_s < max(_NOTE_SHARE * facts.cpu_s, _LEAST_S, 0.1 * facts.wall_s):
+        return None
+    faults, switches = (
+        sum(counts) for counts in zip(*((t.page_faults or 0, t.switches or 0) for t in threads), strict=True)
+    )
+    cause = _cause(facts, sys_s, faults, switches)
+    headline = (
+        f"{words.percent(sys_s, facts.cpu_s)} of the CPU time, {words.seconds(sys_s)}, went to the operating system."
+    )
+    detail, fix = _explain(facts, cause, faults, switches)
+    if line := max(facts.profile.lines, key=lambda line: line.cpu_s or 0.0, default=None):
+        detail += f" The busiest is {words.line_of(line)}."
+    evidence = {
+        "sys_s": sys_s,
+        "share": sys_s / facts.cpu_s,
+        "page_faults": None if facts.profile.sources == "psutil" else faults,
+        "switches": None if facts.summary.runqueue_wait_s is None else switches,
+        "io_bytes": facts.summary.io_bytes,
+        "io_calls": facts.summary.io_calls,
+    }
+    serious = cause and sys_s >= (_NOTE_SHARE if oversized and cause == "scheduling" else _PROBLEM_SHARE) * facts.cpu_s
+    return Finding("high-sys", cause, "problem" if serious else "note", f"{headline} {detail}", evidence, sys_s, fix)
+
+
+def _cause(facts: Facts, sys_s: float, faults: int, switches: int) -> str | None:
+    priced = {
+        "page-faults": faults * _FAULT_S,
+        "scheduling": switches * _SWITCH_S,
+        "io": (facts.summary.io_bytes or 0) * _BYTE_S + (facts.summary.io_calls or 0) * _CALL_S,
+    }
+    brief_s = sum(
+        t.sys_s or 0.0 for t in facts.profile.threads if t.tid is None or (t.ended_s or math.inf) - t.started_s < 0.1
+    )
+    cause = max(priced, key=priced.__getitem__)
+    if brief_s > 0.4 * sys_s:
+        return None
+    if priced[cause] >= 0.1 * sys_s:
+        return cause
+    if oversized_team(facts):
+        return "scheduling"
+    if facts.profile.sources == "psutil":
+        return None
+    if faults * _HUGE_FAULT_S >= sys_s:
+        return "page-faults"
+    workers_s = sum(worker.sys_s or 0.0 for team in facts.working_teams for worker in team.workers)
+    return "scheduling" if workers_s >= 0.4 * sys_s else "io"
+
+
+def _explain(facts: Facts, cause: str | None, faults: int, switches: int) -> tuple[str, Fix]:
+    if cause == "page-faults":
+        text = (
+            "Reuse large buffers (`out=`, in-place operations), or let the allocator keep what is freed: "
+            f"start {facts.launch} with `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296`, at the price of more memory."
+        )
+        keep: dict[str, str | None] = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
+        return f"It served {faults:,} page faults: new memory is mapped and zeroed as it is first touched.", Fix(
+            text, Settings(env=keep)
+        )
+    if cause == "io":
+        calls, size = facts.summary.io_calls or 0, facts.summary.io_bytes or 0
+        moved = f"{calls:,} reads and writes moved {size / 1e6:,.0f} MB."
+        explained = calls * _CALL_S + size * _BYTE_S >= 0.1 * (facts.summary.sys_s or 0.0)
+        detail = (
+            moved
+            if explained
+            else "It is neither page faults nor scheduling, so it is other calls, as on files or sockets."
+        )
+        return detail, Fix(
+            "Make fewer, larger calls, and keep what is read again in memory. `strace -c -f` names the calls."
+        )
+    if cause is None:
+        detail = "Starting processes or threads may be the cause; the counters that would show it are missing."
+        return detail, Fix("If the code starts many short processes or threads, keep a pool of them instead.")
+    team = max(facts.working_teams, key=lambda team: len(team.workers), default=None)
+    woken = f"were put to sleep and woken {switches:,} times" if switches else "keep giving up the CPU"
+    if team is None:
+        return f"Threads {woken}.", Fix("Hand over larger pieces of work, less often, or use fewer threads.")
+    size, cpus = len(team.workers) + 1, max(math.floor(facts.capacity), 1)
+    fewer = max(min(size, cpus) // 4, 1)
+    detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}: each job is too small to be worth sharing."
+    text = f"Use fewer threads, such as `torch.set_num_threads({fewer})` or `OMP_NUM_THREADS={fewer}`; `%%cputune` finds the best count."
+    return detail, Fix(text, Settings(threads=fewer))

@@ -1,0 +1,43 @@
+"""Numbers and lists as findings say them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from nbcpu.model.profile import Line
+
+
+def seconds(value: float) -> str:
+    return f"{value * 1000:.0f} ms" if value < 0.1 else f"{amount(value)} s"
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def percent(part: float, whole: float = 1.0) -> str:
+    return f"{min(part / whole, 1.0):.0%}" if whole else "0%"
+
+
+def count(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """`a, b and 3 x c`, with repeats counted."""
+    items = [
+        name if times == 1 else f"{times} \N{MULTIPLICATION SIGN} {name}" for name, times in Counter(names).items()
+    ]
+    if len(items) > most:
+        items[most - 1 :] = [f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def code(text: str, longest: int = 60) -> str:
+    text = text.replace("`", "'")
+    return f"`{text if len(text) <= longest else text[: longest - 1] + '…'}`"
+
+
+def line_of(line: Line) -> str:
+    return f"line {line.line}" + (f", {code(line.source)}" if line.source else "")

@@ -1,0 +1,113 @@
+"""Share each window's CPU time among the lines of the cell that were seen in it."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from nbcpu.model.profile import Line
+from nbcpu.model.threads import is_pool
+from nbcpu.recording.bins import Bins
+from nbcpu.recording.stack import Frame, Sighting
+from nbcpu.recording.window import Window
+
+_MOST_FRAMES = 200
+
+
+@dataclass
+class _Account:
+    wall: float = 0.0
+    amounts: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # callers' CPU, workers' CPU, spin
+    pool_work: float = 0.0
+    samples: int = 0
+    frames: Counter[Frame] = field(default_factory=Counter)
+
+
+class LineLedger:
+    def __init__(self, bins: Bins, started: float) -> None:
+        self._bins, self._started = bins, started
+        self._seen: list[tuple[float, Sighting]] = []
+        self._last: Sighting | None = None
+        self._accounts: dict[int, _Account] = defaultdict(_Account)
+        self._unplaced = _Account()  # windows in which no line was seen; they go to the next one that is
+        self._placed_until = started
+        self.loader_wait_s = 0.0
+
+    def see(self, at: float, sighting: Sighting) -> None:
+        self._seen.append((at, sighting))
+
+    def add(self, window: Window, last: bool) -> None:
+        seen, self._seen = self._seen, []
+        times = [at for at, _ in seen]
+        # How busy the threads were at the very moment of each sighting.
+        rates, totals = [[0.0, 0.0, 0.0] for _ in seen], self._unplaced.amounts
+        pool_rates = [0.0] * len(seen)
+        for usage in window.usages:
+            worker = usage.task.tid is not None and is_pool(usage.task.owner)
+            for span in usage.spans:
+                totals[worker] += span.work + span.system
+                totals[2] += span.spin
+                per_second = 1 / max(span.end - span.start, 1e-9)
+                for index in range(bisect.bisect_left(times, span.start), bisect.bisect_right(times, span.end)):
+                    rates[index][worker] += (span.work + span.system) * per_second
+                    rates[index][2] += span.spin * per_second
+                    pool_rates[index] += span.work * per_second * worker
+        if not seen and last and self._last:
+            seen, rates, pool_rates = [(window.end, self._last)], [[1.0, 1.0, 1.0]], [0.0]
+        if seen:
+            self._place(seen, rates, pool_rates, window.end)
+
+    def _place(
+        self, seen: list[tuple[float, Sighting]], rates: list[list[float]], pool_rates: list[float], end: float
+    ) -> None:
+        middles = [(first[0] + second[0]) / 2 for first, second in zip(seen, seen[1:], strict=False)]
+        edges = [self._placed_until, *(min(max(middle, self._placed_until), end) for middle in middles), end]
+        widths = [later - earlier for earlier, later in zip(edges, edges[1:], strict=False)]
+        for kind, total in enumerate(self._unplaced.amounts):
+            weights = [width * rate[kind] for width, rate in zip(widths, rates, strict=True)]
+            # Work too brief to have been caught in the act is spread by wall time.
+            whole = sum(weights)
+            scale = min(total / whole, 2.0) if whole else 0.0
+            rest = (total - scale * whole) / max(sum(widths), 1e-12)
+            for (_, sighting), weight, width in zip(seen, weights, widths, strict=True):
+                self._accounts[sighting.line].amounts[kind] += weight * scale + width * rest
+        for (_, sighting), start, width, pool_rate in zip(seen, edges, widths, pool_rates, strict=False):
+            account = self._accounts[sighting.line]
+            account.wall, account.samples = account.wall + width, account.samples + 1
+            account.pool_work += width * pool_rate
+            if sighting.innermost and (sighting.innermost in account.frames or len(account.frames) < _MOST_FRAMES):
+                account.frames[sighting.innermost] += 1
+            self.loader_wait_s += width * sighting.awaits_loader
+            since = start - self._started
+            self._bins.put("line", since, since + width, sighting.line, _first_seen)
+        self._unplaced, self._placed_until, self._last = _Account(), end, seen[-1][1]
+
+    def lines(self) -> tuple[Line, ...]:
+        return tuple(
+            Line(
+                file=None,
+                line=number,
+                wall_s=account.wall,
+                cpu_s=sum(account.amounts),
+                spin_s=account.amounts[2],
+                samples=account.samples,
+                pool_work_s=account.pool_work,
+                frame=_busiest(account),
+            )
+            for number, account in sorted(self._accounts.items())
+        )
+
+
+def _first_seen(first: float, second: float) -> float:
+    return first or second
+
+
+def _busiest(account: _Account) -> str | None:
+    if account.frames.total() < account.samples / 4:
+        return None
+    frame = account.frames.most_common(1)[0][0]
+    folder, _, file = frame.file.replace("\\", "/").rpartition("/")
+    if "ipykernel_" in folder or file.startswith(("<ipython-input", "<cell")):
+        return f"{frame.function} (line {frame.line} of its cell)"
+    return f"{frame.function} ({file}:{frame.line})"

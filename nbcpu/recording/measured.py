@@ -1,0 +1,160 @@
+"""Split each thread's user time into work and spin by its perf samples, and place it in time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from nbcpu.machine.syscalls import ARCHITECTURE
+from nbcpu.model.threads import is_pool
+from nbcpu.pools.owners import library_name, owner_of
+from nbcpu.recording import spin
+from nbcpu.recording.counters import ProcessCounters, ThreadCounters
+from nbcpu.recording.perf import Hit, Ring, most_rings
+from nbcpu.recording.window import Span, Usage
+
+_MOST_SAMPLES_A_SECOND = 8000  # over all CPUs: reading them takes about 1% of one
+_MOST_PLACES = 100_000
+_BUSY_GPU = 0.8
+
+
+class Place(NamedTuple):
+    """What is at one address."""
+
+    library: str
+    path: str
+    waiting: bool
+
+
+_NOWHERE = Place("unknown", "", False)
+
+
+class Sampling:
+    """Raises OSError where perf is denied."""
+
+    def __init__(self, root: int, interval_s: float, cpus: int) -> None:
+        self.period_s = min(max(0.002, cpus / _MOST_SAMPLES_A_SECOND), 0.01, interval_s)
+        self._most_rings = most_rings()
+        self._rings: dict[ThreadCounters, Ring] = {}
+        self._hits: dict[ThreadCounters, list[Hit]] = {}
+        self._places: dict[int, dict[int, Place]] = {}
+        self._spin_shares: dict[ThreadCounters, float] = {}
+        self._refreshed: set[int] = set()
+        self._trial = Ring(root, 1000.0)  # also keeps the kernel's hooks on, which takes milliseconds to do
+
+    def attach(self, thread: ThreadCounters, make_room: bool = False) -> None:
+        if len(self._rings) >= self._most_rings and make_room:
+            if idle := next((other for other in reversed(self._rings) if not other.active), None):
+                self._rings.pop(idle).close()
+        if len(self._rings) < self._most_rings:
+            try:
+                self._rings[thread] = Ring(thread.tid, self.period_s)
+            except OSError:
+                return  # it has ended, is another user's, or the locked memory is used up
+
+    def covers(self, thread: ThreadCounters) -> bool:
+        return thread in self._rings
+
+    def collect(self) -> bool:
+        """Fetch the window's samples, and say whether they are complete."""
+        running = [(thread, ring) for thread, ring in self._rings.items() if thread.active or thread.task.ended]
+        self._hits = {thread: ring.drain() for thread, ring in running}
+        self._refreshed.clear()
+        return not any(ring.overflowed for _, ring in running)
+
+    def sampled_s(self, thread: ThreadCounters) -> float:
+        return len(self._hits.get(thread, ())) * self.period_s
+
+    def usage(
+        self, process: ProcessCounters, thread: ThreadCounters, system_s: float, start: float, end: float, gpu: float
+    ) -> Usage:
+        hits = self._hits.get(thread, [])
+        known = self._places.setdefault(process.pid, {})
+        places = [known.get(address) or self._look_up(process, address) for address, _, _ in hits]
+        counts = Counter(places)
+        # A thread that waits for the GPU polls in the driver and reads the clock, with no hint to tell by.
+        in_driver = any(place.library == "libcuda" for place in counts)
+        for_gpu = {
+            place
+            for place in counts
+            if in_driver and place.library in ("libcuda", "[vdso]") and (gpu >= _BUSY_GPU or place.waiting)
+        }
+        waiting = for_gpu | {place for place in counts if place.waiting}
+        if hits:
+            self._spin_shares[thread] = sum(counts[place] for place in waiting) / len(hits)
+            self._name_owner(thread, counts)
+        user_s = sum(step[3] for step in thread.steps) - system_s
+        # The hits show where most of the time fell; the rest, which is mostly the system's, is spread evenly.
+        each_s = min(user_s / len(hits), 1.25 * self.period_s) if hits else 0.0
+        spans = self._spans(hits, [place in waiting for place in places], each_s, start, end)
+        rest_s, share = user_s - each_s * len(hits), self._spin_shares.get(thread, 0.0)
+        cpus = Counter(cpu for _, _, cpu in hits) if hits else {thread.task.cpu: 1}
+        for cpu, count in cpus.items() if rest_s + system_s > 1e-9 else ():
+            part = count / max(len(hits), 1)
+            spans.append(Span(start, end, cpu, part * rest_s * (1 - share), part * rest_s * share, part * system_s))
+        usage = Usage(thread.task, spans)
+        for place, count in counts.items():
+            seconds = user_s * count / len(hits)
+            table = usage.spin_by_library if place in waiting else usage.work_by_library
+            table[place.library] = table.get(place.library, 0.0) + seconds
+            usage.gpu_wait_s += seconds * (place in for_gpu)
+        return usage
+
+    def _spans(self, hits: list[Hit], waiting: list[bool], each_s: float, start: float, end: float) -> list[Span]:
+        """Join runs of like samples. Each stands for one period, taken to lie evenly around it."""
+        runs: list[list[float]] = []
+        for (_, nanoseconds, cpu), waits in zip(hits, waiting, strict=True):
+            at, last = nanoseconds / 1e9, runs[-1] if runs else None
+            if last and last[2] == cpu and last[3] == waits and at - last[1] < 1.5 * self.period_s:
+                last[1], last[4] = at, last[4] + each_s
+            else:
+                runs.append([at, at, cpu, waits, each_s])
+        spans, half = [], self.period_s / 2
+        for first, final, on, spins, seconds in runs:
+            # Shifted, not cut, at the window's edges: a shorter span would read as more than one core.
+            length = min(final - first + self.period_s, end - start)
+            since = min(max(first - half, start), end - length)
+            spans.append(Span(since, since + length, int(on), seconds * (1 - spins), seconds * spins, 0.0))
+        return spans
+
+    def _look_up(self, process: ProcessCounters, address: int) -> Place:
+        space, known = process.space, self._places[process.pid]
+        mapping = space.code_at(address)
+        if mapping is None and process.pid not in self._refreshed:
+            self._refreshed.add(process.pid)
+            space.refresh()
+            mapping = space.code_at(address)
+        if mapping is None:
+            return _NOWHERE
+        library, waiting = library_name(mapping.path), False
+        if library.startswith(("python", "libpython")):
+            library = "python"
+        elif mapping.path.startswith("/"):  # generated code is work
+            first = max(address - spin.REACH, mapping.start)
+            code = space.read_code(mapping, first, min(address + spin.REACH, mapping.end) - first)
+            waiting = spin.is_waiting(code, address - first, ARCHITECTURE)
+        if len(known) > _MOST_PLACES // len(self._places):
+            known.clear()
+        return known.setdefault(address, Place(library, mapping.path, waiting))
+
+    def _name_owner(self, thread: ThreadCounters, counts: Counter[Place]) -> None:
+        """Where a thread's memory is closed to us, the runtime that it waits in is its owner."""
+        task = thread.task
+        if task.runtime is None and task.owner == "unknown":
+            for place, _ in counts.most_common():
+                owner = "python" if place.library == "python" else owner_of("", place.path)
+                if owner in ("python", "openmp", "openblas") or (place.waiting and is_pool(owner)):
+                    task.owner, task.runtime = owner, place.path
+                    return
+
+    def forget(self, process: ProcessCounters, thread: ThreadCounters) -> None:
+        self._spin_shares.pop(thread, None)
+        if ring := self._rings.pop(thread, None):
+            ring.close()
+        if process.ended:
+            self._places.pop(process.pid, None)
+
+    def close(self) -> None:
+        for ring in (self._trial, *self._rings.values()):
+            ring.close()
+        self._rings.clear()

@@ -1,0 +1,77 @@
+"""Record another process, or a command that this one starts, sampling in the calling thread."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+
+import psutil
+
+from nbcpu.machine.describe import describe_machine
+from nbcpu.machine.sources import best_source
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.profile import Profile
+from nbcpu.pools.survey import settings_of
+from nbcpu.recording.session import Session, open_source
+
+_FROM_OUTSIDE = (
+    "Seen from outside: Python lines are unknown, pool sizes are counted from threads, "
+    "and wait policies come from each process's starting environment."
+)
+
+
+def watch(
+    pid: int,
+    *,
+    kind: str,
+    title: str,
+    interval_s: float,
+    should_stop: Callable[[], bool],
+    launch: Callable[[], None] | None = None,
+) -> Profile:
+    """With `launch`, `pid` is this process, which is left out, and `launch` starts the workload."""
+    if launch is None:
+        check_watchable(pid)
+    machine = describe_machine(pid)
+    hidden = [os.getpid(), *(thread.id for thread in psutil.Process().threads())]
+    source = open_source(best_source(), pid, hidden, machine, interval_s)
+    with contextlib.closing(Session(source, pid, machine, interval_s)) as session:
+        if launch:
+            launch()
+        while not should_stop() and source.alive():
+            time.sleep(min(session.time_to_wait(), 0.05))
+            session.advance()
+        session.end_cell()
+        profile = session.profile()
+    root = profile.processes[0] if profile.processes else None
+    busiest = max(profile.threads, key=lambda thread: thread.cpu_s or 0.0, default=None)
+    pools = [pool for pool in profile.pools if busiest and pool.pid == busiest.pid]
+    pools.sort(key=lambda pool: pool.owner != "openmp")
+    cpus = {cpu for thread in profile.threads for cpu in thread.affinity or ()}
+    return dataclasses.replace(
+        profile,
+        kind=kind,
+        title=title,
+        summary=dataclasses.replace(profile.summary, tail_s=None, tail_cpu_s=None),
+        settings=settings_of(pools, tuple(cpus), root.env if root else {}),
+        notices=(*profile.notices, _FROM_OUTSIDE),
+    )
+
+
+def check_watchable(pid: int) -> None:
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            raise NbcpuError(f"process {pid} has ended")
+        process.environ()
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise NbcpuError(f"there is no process {pid}") from None
+    except psutil.AccessDenied:
+        raise NbcpuError(f"process {pid} is another user's; attach as that user, or as root") from None
+    if pid == os.getpid() or not psutil.pid_exists(pid) or not process.cmdline():
+        raise NbcpuError(
+            f"{pid} is not a process that can be profiled: it is a thread, or the system's, or nbcpu itself"
+        )
