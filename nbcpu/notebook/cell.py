@@ -148,4 +148,4 @@ def _follow(step: Coroutine[Any, Any, Any], suspended_at: Callable[[int], None])
         try:
             resume, message = step.send, (yield awaited)
         except BaseException as error:
-            resume, message = step.throw, error
+            resume, message = step.throw, error.with_traceback(None)

@@ -27,8 +27,7 @@ class Recorded:
 async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) -> Recorded:
     """Raises only where the settings cannot be applied, and then before the code runs."""
     result, pid = Recorded(), os.getpid()
-    with InterruptHold() as hold:
-        restore = contextlib.ExitStack()
+    with InterruptHold() as hold, contextlib.ExitStack() as restore:
         if settings.threads or settings.affinity:
             result.changes = tuple(restore.enter_context(limited(settings.threads, settings.affinity)))
         recording = Recording(interval_s, Cell(cell.filename, cell.source), "cell")
