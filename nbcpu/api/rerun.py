@@ -15,7 +15,8 @@ from nbcpu.experiments.errors import (
     UncopyableError,
     WriteRefusedError,
 )
-from nbcpu.experiments.lab import Lab, release_idle
+from nbcpu.experiments.lab import Lab
+from nbcpu.experiments.processes.workers import release_idle
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.recipes import lines_for
 from nbcpu.experiments.request import TuneRequest
@@ -41,7 +42,7 @@ __all__ = [
 class CellCopy:
     """A cell, and from its first run on a copy of its inputs and of the kernel's settings.
 
-    Creating one costs nothing. Call it from the main thread: OpenMP's pool size belongs to the calling thread.
+    Creating one costs nothing. After `take`, on the main thread, any thread may call `run` and `tune`.
     `transformed` is the cell as plain Python, and `first` the record of its run in the kernel, if there was one.
     """
 
@@ -57,6 +58,14 @@ class CellCopy:
         self.allow_writes = allow_writes
         self._first = first
         self._lab = Lab(CellWorkload(source, transformed, namespace))
+
+    def take(self) -> None:
+        """Make the copy now, unless it has been made. OpenMP's size belongs to a thread, so call it on the main one."""
+        self._lab.take()
+
+    def rest(self) -> None:
+        """End the prepared processes, unless a run is under way. The copy stays."""
+        self._lab.workers.close_if_idle()
 
     def prepare(self, settings: Settings | None = None) -> None:
         """Start the process that a run with these settings needs, and return at once.

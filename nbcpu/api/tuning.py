@@ -14,8 +14,18 @@ from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.request import TuneRequest, parse_request
 from nbcpu.experiments.tuner import Tuner
 from nbcpu.experiments.workloads import CommandWorkload, FunctionWorkload, Workload
+from nbcpu.model import tuning as records
 
-__all__ = ["Progress", "TuneRequest", "Tuning", "install_kernel", "parse_request", "tune", "tune_command"]
+__all__ = [
+    "Progress",
+    "TuneRequest",
+    "Tuning",
+    "command_line",
+    "install_kernel",
+    "parse_request",
+    "tune",
+    "tune_command",
+]
 
 
 class Tuning(Result):
@@ -56,7 +66,7 @@ def tune(
         goal=goal,
         budget=budget,
     )
-    return _search(FunctionWorkload(function), request, allow_writes)
+    return _search(FunctionWorkload(function, request.params), request, allow_writes)
 
 
 def tune_command(
@@ -68,6 +78,17 @@ def tune_command(
 ) -> Tuning:
     """Search settings for a whole command. Each parameter fills `{NAME}` in it."""
     return _search(CommandWorkload(argv), request, True, on_progress, cancel)
+
+
+def command_line(argv: Sequence[str], record: records.Tuning) -> list[str]:
+    """The command under the winning settings; empty if there is no winner, or if each job has its own."""
+    settings, in_force, env = record.best.settings, record.best.in_force, record.recipe.env
+    if not record.improved or settings.jobs > 1:
+        return []
+    unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
+    assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
+    pin = ["taskset", "-c", in_force.affinity] if settings.affinity and in_force and in_force.affinity else []
+    return [*(["env", *unset, *assigned] if env else []), *pin, *CommandWorkload(argv).work(settings.params).argv]
 
 
 def _search(

@@ -1,0 +1,132 @@
+"""The real Bench of a search: each measurement is a new process on the copy."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from nbcpu.experiments import notices
+from nbcpu.experiments.errors import CellFailedError, CrashError, TooLongError
+from nbcpu.experiments.lab import Lab, Manner
+from nbcpu.experiments.messages import Report
+from nbcpu.experiments.processes.running import Running
+from nbcpu.experiments.request import TuneRequest
+from nbcpu.experiments.search.rows import Sample
+from nbcpu.experiments.search.space import BASELINE, Point
+from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
+
+_ALWAYS_WARM_BELOW_S = 0.5  # there the start of a pool, or a first page fault, shows
+_COLD_RATIO = 1.15
+_WARM_UP_SHARE = 1 / 8  # of the budget: a longer cell is not run twice to learn whether it needs a warm-up
+_CHEAP_START_S = 0.4
+_LOAD_LIMIT_S = 60.0
+_LOAD_BYTES_PER_S = 20e6
+_PROFILE_INTERVAL_S = 0.01
+
+
+class ProcessBench:
+    """`before_run` is called with the settings of each run, while nothing is being timed."""
+
+    def __init__(self, lab: Lab, request: TuneRequest, before_run: Callable[[Settings, bool], None]) -> None:
+        self.baseline_params: dict[str, Any] = {}
+        self.reports: dict[Point, list[Report]] = defaultdict(list)  # of the first job
+        self.created: set[str] = set()
+        self.remarks: list[str] = []
+        self._lab, self._request, self._before_run = lab, request, before_run
+        self._started = time.monotonic()
+        self._warms_up = False
+        self._cold_extra_s = self._overhead_s = 0.0
+        self._timed_s = self._others_s = self._kernel_s = 0.0
+        self._confirming_runs = 0
+
+    def settings(self, point: Point) -> Settings:
+        axes = self._request.params
+        params = {name: axes[name][place] for name, place in zip(axes, point.params, strict=False)}
+        env = self._request.env | dict(point.env)
+        return Settings(
+            point.threads, point.wait, point.affinity, env, params or self.baseline_params, self._request.jobs
+        )
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    def cost_s(self, point: Point, wall_s: float, confirming: bool) -> float:
+        ready = self._lab.is_ready_for(self.settings(point), Manner(sized=confirming))
+        return (0 if ready else self._lab.start_s) + self._overhead_s + wall_s * (2 if self._warms_up else 1)
+
+    def calibrate(self, limit_s: float) -> Sample:
+        """The baseline's first run. It runs twice, to learn whether a first run is slower than the next."""
+        lab, self._warms_up = self._lab, self._lab.workload.in_python
+        self._before_run(self.settings(BASELINE), False)
+        with lab.trial(self.settings(BASELINE), Manner()) as running:
+            cold = warm = self._run(running, limit_s)
+            if not (lab.state.load_order_matters or self._request.affinity):
+                lab.imported = cold[0].imported
+            if _wall_s(cold) > max(_WARM_UP_SHARE * self._request.budget_s, _ALWAYS_WARM_BELOW_S):
+                self._warms_up = False
+                self.remarks.append("There was no time for warm-up runs, so each time includes first-call costs.")
+            else:
+                try:
+                    warm = self._run(running, 3 * _wall_s(cold) + 2)
+                except (CellFailedError, CrashError, TooLongError):
+                    self._warms_up = False
+                    self.remarks.append("A second run in one process fails, so the trials had no warm-up run.")
+        cold_s, warm_s = _wall_s(cold), _wall_s(warm)
+        self._warms_up &= warm_s < _ALWAYS_WARM_BELOW_S or cold_s > _COLD_RATIO * warm_s
+        self._cold_extra_s = max(0.0, cold_s - warm_s)
+        self.created.update(running.created)
+        return self._keep(BASELINE, warm)
+
+    def measure(self, point: Point, limit_s: float, confirming: bool) -> Sample:
+        """Confirming runs start with the recipe's whole environment."""
+        settings, manner = self.settings(point), Manner(sized=confirming)
+        self._before_run(settings, confirming)
+        if confirming:
+            # Forks of one process share its layout in memory, and so its luck. Where it is cheap, draw again.
+            if self._lab.start_s < _CHEAP_START_S and self._confirming_runs % 4 == 0:
+                self._lab.workers.close()
+            self._confirming_runs += 1
+        return self._keep(point, self._trial(settings, manner, limit_s))
+
+    def profile(self, point: Point, limit_s: float) -> Profile | None:
+        settings = self.settings(point)
+        return self._trial(settings, Manner(sized=True), limit_s, _PROFILE_INTERVAL_S)[0].profile
+
+    def busy_machine(self) -> list[str]:
+        return notices.busy_machine(self._others_s, self._kernel_s, self._timed_s, len(self._lab.state.machine.allowed))
+
+    def _trial(
+        self, settings: Settings, manner: Manner, limit_s: float, interval_s: float | None = None
+    ) -> list[Report]:
+        was_ready, start = self._lab.is_ready_for(settings, manner), time.monotonic()
+        with self._lab.trial(settings, manner) as running:
+            warm_up = self._run(running, limit_s + 2 * self._cold_extra_s) if self._warms_up else None
+            reports = self._run(running, limit_s, interval_s)
+        if was_ready and not interval_s:
+            self._overhead_s = time.monotonic() - start - _wall_s(reports) * (2 if warm_up else 1)
+        self.created.update(running.created)
+        return reports
+
+    def _run(self, running: Running, limit_s: float, interval_s: float | None = None) -> list[Report]:
+        running.load(_LOAD_LIMIT_S + (self._lab.inputs.size if self._lab.inputs else 0) / _LOAD_BYTES_PER_S)
+        kernel_s = time.process_time()
+        reports = running.run(limit_s, interval_s)
+        self._lab.raise_for(reports)
+        if not interval_s and (busy := [report.machine_busy_s for report in reports if report.machine_busy_s]):
+            self._others_s += max(busy) - sum(report.cpu_s for report in reports)
+        if not interval_s:
+            self._timed_s += _wall_s(reports)
+            self._kernel_s += time.process_time() - kernel_s
+        return reports
+
+    def _keep(self, point: Point, reports: list[Report]) -> Sample:
+        self.reports[point].append(reports[0])
+        return Sample(_wall_s(reports), sum(report.cpu_s for report in reports))
+
+
+def _wall_s(reports: list[Report]) -> float:
+    """Jobs are judged together: from the first start to the last end."""
+    return max(report.end_s for report in reports) - min(report.start_s for report in reports)

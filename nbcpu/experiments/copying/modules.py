@@ -1,0 +1,89 @@
+"""The kernel's imported modules: which a new process loads first, and which it cannot import at all."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+# They serve the notebook, own no pool, and would add over a second to each start.
+_MACHINERY = (
+    *("nbcpu", "IPython", "ipykernel", "ipywidgets", "jupyter_", "comm.", "traitlets", "tornado", "zmq"),
+    *("debugpy", "_pydev", "pydev", "jedi", "parso", "prompt_toolkit", "pygments", "matplotlib_inline"),
+    *("stack_data", "pytest", "_pytest", "hypothesis", "_hypothesis", "coverage", "google.colab"),
+)
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def installed_modules() -> tuple[str, ...]:
+    """The installed libraries' modules, in the order in which they were loaded."""
+    return tuple(
+        name
+        for name, module in list(sys.modules.items())
+        if _is_installed(module) and not f"{name}.".startswith(_MACHINERY) and not name.endswith("__main__")
+    )
+
+
+def submodules_of(package: str) -> list[str]:
+    """`import concurrent.futures` leaves only `concurrent` in the notebook."""
+    prefix = package + "."
+    return [name for name, module in list(sys.modules.items()) if name.startswith(prefix) and _file_of(module)]
+
+
+def import_all(names: Iterable[str]) -> None:
+    """One that fails is passed over: if the cell needs it, the cell's own error says so."""
+    for name in names:
+        if name not in sys.modules:
+            with contextlib.suppress(Exception, SystemExit):
+                importlib.import_module(name)
+
+
+def is_users_own(name: str) -> bool:
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    if not isinstance(module, ModuleType) or top in sys.stdlib_module_names or top == "__main__":
+        return False
+    if f"{name}.".startswith(_MACHINERY) or _is_installed(module) or _is_installed(sys.modules.get(top)):
+        return False
+    if file := _file_of(module):
+        return not file.endswith((".so", ".pyd"))
+    return name == top and not _attributes(module).get("__spec__")
+
+
+def can_be_imported(name: str) -> bool:
+    """Whether `import name` finds this module in a new process. One loaded from a path, or made in memory, is not."""
+    path = None
+    parts = name.split(".")
+    for depth in range(1, len(parts) + 1):
+        found = (finder.find_spec(".".join(parts[:depth]), path) for finder in sys.meta_path)
+        try:
+            spec = next(filter(None, found))
+        except Exception:
+            return False
+        path = list(spec.submodule_search_locations or ())
+    return spec.origin == _file_of(sys.modules[name])
+
+
+def plain_globals(name: str) -> dict[str, Any]:
+    """The numbers and strings of a module, which the notebook may have changed: `config.batch_size = 64`."""
+    attributes = _attributes(sys.modules[name])
+    return {key: value for key, value in attributes.items() if type(value) in _PLAIN and not key.startswith("__")}
+
+
+def _is_installed(module: object) -> bool:
+    file = _file_of(module)
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _file_of(module: object) -> str:
+    file = _attributes(module).get("__file__")
+    return file if isinstance(file, str) else ""
+
+
+def _attributes(module: object) -> dict[str, Any]:
+    """Read without waking a module that loads itself at its first attribute."""
+    with contextlib.suppress(AttributeError):
+        return dict(object.__getattribute__(module, "__dict__"))
+    return {}

@@ -1,0 +1,106 @@
+"""Whether copies of the inputs fit: in memory, on disk, and on the GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+from nbcpu.experiments.errors import TooLargeError
+from nbcpu.machine import procfs
+
+_USABLE_SHARE = 0.7  # the cell needs room to work in as well
+_CUDA_CONTEXT_BYTES = 500 << 20
+_CGROUP_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def format_bytes(size: float) -> str:
+    unit, scale = next(pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 0.0)) if size >= pair[1])
+    return f"{size / (scale or 1e3):.1f} {unit}"
+
+
+def free_memory() -> int:
+    """What the machine has left, or the container if that is less."""
+    return min(psutil.virtual_memory().available, *left_in_cgroups(), sys.maxsize)
+
+
+def room_for_a_copy() -> tuple[int, str]:
+    """The largest copy that fits, and in words what limits it."""
+    folder = tempfile.gettempdir()
+    memory, disk = free_memory(), shutil.disk_usage(folder).free
+    held = 2 if _is_in_memory(folder) else 1  # the file, and the process that has loaded it
+    return min(
+        (int(_USABLE_SHARE * memory / held), f"{format_bytes(memory)} of memory is free"),
+        (int(_USABLE_SHARE * disk), f"{format_bytes(disk)} is free in {folder}"),
+    )
+
+
+def check_room(size: int, gpu_bytes: Mapping[int, int], jobs: int) -> None:
+    """Before `jobs` processes each load a copy of `size` bytes."""
+    if size * jobs > _USABLE_SHARE * (memory := free_memory()):
+        raise TooLargeError(
+            f"{_copies(jobs)} of the inputs would take {format_bytes(size * jobs)}, and {format_bytes(memory)} "
+            "of memory is free. Use a smaller part of the data."
+        )
+    torch = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized()):
+        return
+    copies = math.ceil(jobs / max(1, len(visible_gpus())))
+    for index, held in (gpu_bytes or {torch.cuda.current_device(): 0}).items():
+        needed, free = copies * (held + _CUDA_CONTEXT_BYTES), torch.cuda.mem_get_info(index)[0]
+        if needed > free:
+            raise TooLargeError(
+                f"{_copies(copies)} of the inputs would take about {format_bytes(needed)} on GPU {index}, which has "
+                f"{format_bytes(free)} free. `torch.cuda.empty_cache()` may free some; or use a smaller model."
+            )
+
+
+def visible_gpus() -> list[str]:
+    """The values of CUDA_VISIBLE_DEVICES that each select one GPU."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [word for word in os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split() if word != "-1"]
+    with contextlib.suppress(Exception):
+        import pynvml
+
+        pynvml.nvmlInit()
+        try:
+            return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        finally:
+            pynvml.nvmlShutdown()
+    torch = sys.modules.get("torch")
+    return [str(index) for index in range(torch.cuda.device_count())] if torch else []
+
+
+def _copies(count: int) -> str:
+    return "A copy" if count == 1 else f"{count} copies"
+
+
+def _is_in_memory(folder: str) -> bool:
+    mounts = [
+        mount for mount in psutil.disk_partitions(all=True) if Path(folder).resolve().is_relative_to(mount.mountpoint)
+    ]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+
+
+def left_in_cgroups(root: Path = Path("/sys/fs/cgroup"), listing: Path = Path("/proc/self/cgroup")) -> list[int]:
+    groups = {line.split(":", 2)[1]: line.split(":", 2)[2] for line in procfs.read_text(listing).splitlines()}
+    left = []
+    for controller, limit_file, used_file, cache_counter in _CGROUP_FILES:
+        inside = PurePosixPath(groups.get(controller, "").lstrip("/"))
+        for group in (root / controller / part for part in (inside, *inside.parents)):
+            limit, used = procfs.read_text(group / limit_file), procfs.read_text(group / used_file)
+            if limit.isdigit() and used.isdigit() and int(limit) < 2**60:
+                counters = procfs.parse_counters(procfs.read(group / "memory.stat"))
+                cache = counters.get(cache_counter, 0) + counters.get(cache_counter.replace("inactive", "active"), 0)
+                left.append(max(0, int(limit) - int(used) + cache))
+    return left

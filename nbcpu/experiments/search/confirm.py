@@ -1,0 +1,72 @@
+"""Prove a winner against the baseline on new runs. The best of many noisy rows looks good by luck alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import median
+
+from nbcpu.experiments.search.rows import CPU_GAIN, CPU_GOAL_TIE, SMALLEST_CPU_GAIN_S, TIE, Row, Table
+from nbcpu.experiments.search.statistics import can_reach, ratio
+from nbcpu.model.tuning import Estimate
+
+FEWEST_PAIRS = 3  # run even past the budget
+USUAL_PAIRS = 5
+_MOST_PAIRS = 12
+_MOST_FAILURES = 2
+# The runs are looked at after every pair, and on two measures, so each look must be far surer than 95%.
+_STRICT_TAIL = 0.005
+_WIDE_GAIN = 1.25  # or the gain must be one that noise does not give, however few the runs
+_SMALLEST_WALL_GAIN_S = 0.001
+
+
+@dataclass(frozen=True)
+class Verdict:
+    best: Row
+    speedup: Estimate
+    cpu_saving: Estimate
+
+
+def confirm(table: Table, row: Row, deadline_s: float, longest_s: float) -> Verdict | None:
+    sides = (table.baseline, row)
+    before, after = Row(table.baseline.point), Row(row.point)
+    failures = 0
+    while row.usable and failures < _MOST_FAILURES:
+        # Each goes first in turn, so that a drift of the machine favours neither.
+        order = sides if len(after.walls) % 2 else sides[::-1]
+        if not all(table.measure(side.point, longest_s, patient=True, confirming=True) for side in order):
+            failures += 1
+            continue
+        for side, new in zip(sides, (before, after), strict=True):
+            new.walls.append(side.walls[-1])
+            new.cpus.append(side.cpus[-1])
+        pairs, cost_s = len(after.walls), sum(table.cost_s(side.point, confirming=True) for side in sides)
+        last = pairs >= _MOST_PAIRS or (pairs >= FEWEST_PAIRS and table.bench.elapsed_s() + cost_s > deadline_s)
+        if last or pairs >= USUAL_PAIRS:
+            wins = judge(before, after, table.goal, last)
+            if wins:
+                return Verdict(
+                    row, Estimate(*ratio(before.walls, after.walls)), Estimate(*ratio(before.cpus, after.cpus))
+                )
+            if wins is not None or last:
+                break
+    return None
+
+
+def judge(before: Row, after: Row, goal: str, last: bool) -> bool | None:
+    """Whether `after` is better; None if more runs could tell."""
+    if _is_less(before.walls, after.walls, TIE, _SMALLEST_WALL_GAIN_S):
+        return True
+    speedup, _, at_most = ratio(before.walls, after.walls)
+    tie = 1 / (CPU_GOAL_TIE if goal == "cpu" else TIE)
+    within_noise = last and at_most >= tie and speedup >= 1 / CPU_GOAL_TIE
+    if (speedup >= tie or within_noise) and _is_less(before.cpus, after.cpus, CPU_GAIN, SMALLEST_CPU_GAIN_S):
+        return True
+    may_save_cpu = at_most >= tie and ratio(before.cpus, after.cpus)[0] >= CPU_GAIN
+    return None if speedup > TIE or may_save_cpu else False
+
+
+def _is_less(before: list[float], after: list[float], gain: float, smallest_s: float) -> bool:
+    if median(before) - median(after) < smallest_s:
+        return False
+    sure = can_reach(len(after), _STRICT_TAIL) and ratio(before, after, _STRICT_TAIL)[1] >= gain
+    return sure or ratio(before, after)[1] >= _WIDE_GAIN

@@ -1,0 +1,122 @@
+"""The measurements of a search, and which row they favour."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple, Protocol
+
+from nbcpu.experiments.errors import CancelledError, RerunError, TooLongError
+from nbcpu.experiments.search.space import BASELINE, Point
+from nbcpu.experiments.search.statistics import noise
+
+TIE = 1.03  # wall times this close are equal
+CPU_GOAL_TIE = 1.10  # and so are these, where the goal is CPU time; noise never excuses more
+CPU_GAIN = 1.10  # a smaller saving of CPU time is not worth a new setting
+SMALLEST_CPU_GAIN_S = 0.01  # a scheduler tick
+
+_TIMEOUT_RATIO = 4.0
+_TIMEOUT_SLACK_S = 2.0
+_OUTLIER_RATIO = 12.0  # a row that has run well is not lost to one bad moment of the machine
+
+
+class Sample(NamedTuple):
+    wall_s: float
+    cpu_s: float
+
+
+class Bench(Protocol):
+    """All that a search knows of the world."""
+
+    def measure(self, point: Point, limit_s: float, confirming: bool) -> Sample:
+        """One new run. Raises TooLongError past the limit, and another RerunError if it fails."""
+
+    def cost_s(self, point: Point, wall_s: float, confirming: bool) -> float:
+        """About how long `measure` would take, if the run itself took `wall_s`."""
+
+    def elapsed_s(self) -> float: ...
+
+
+@dataclass
+class Row:
+    point: Point
+    walls: list[float] = field(default_factory=list)
+    cpus: list[float] = field(default_factory=list)
+    status: str = "ok"
+    reason: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.walls) and self.status in ("ok", "pruned")
+
+    @property
+    def wall(self) -> float:
+        """Of two runs the faster counts: noise only ever slows a run down."""
+        return _typical(self.walls) if self.usable else math.inf
+
+    @property
+    def cpu(self) -> float:
+        return _typical(self.cpus) if self.usable else math.inf
+
+    def add(self, sample: Sample) -> None:
+        self.walls.append(sample.wall_s)
+        self.cpus.append(sample.cpu_s)
+
+
+class Table:
+    def __init__(self, bench: Bench, goal: str) -> None:
+        self.bench, self.goal = bench, goal
+        self.rows = {BASELINE: Row(BASELINE)}
+
+    @property
+    def baseline(self) -> Row:
+        return self.rows[BASELINE]
+
+    def usable(self) -> list[Row]:
+        """The fastest first."""
+        return sorted((row for row in self.rows.values() if row.usable), key=lambda row: row.wall)
+
+    def cost_s(self, point: Point, confirming: bool = False) -> float:
+        row, known = self.rows.get(point), self.usable()
+        guess = row.wall if row and row.usable else median(other.wall for other in known) if known else 0.0
+        return self.bench.cost_s(point, guess, confirming)
+
+    def measure(self, point: Point, longest_s: float, *, patient: bool = False, confirming: bool = False) -> bool:
+        """One more run of a point. Its time limit follows the best row's time or, if `patient`, the baseline's."""
+        row = self.rows.get(point) or Row(point)
+        reference = (self.baseline if patient else next(iter(self.usable()), row)).wall
+        limit_s = max(_TIMEOUT_RATIO * reference, reference + _TIMEOUT_SLACK_S)
+        limit_s = min(longest_s, max(limit_s, _OUTLIER_RATIO * row.wall if row.usable else 0))
+        try:
+            row.add(self.bench.measure(point, limit_s, confirming))
+        except CancelledError:
+            raise
+        except RerunError as error:
+            if point != BASELINE:  # which has run well before, and is needed
+                row.status, row.reason = "timeout" if isinstance(error, TooLongError) else "error", str(error)
+            self.rows[point] = row
+            return False
+        self.rows[point] = row
+        return True
+
+    def choose(self, rows: Sequence[Row]) -> Row:
+        """The fastest; among ties the least CPU; among ties again the fewest changes."""
+        fastest = min(rows, key=lambda row: row.wall)
+        spread = noise(row.walls for row in self.rows.values())
+        tied = [row for row in rows if row.wall <= fastest.wall * self._tie(row, fastest, spread)]
+        least = min(row.cpu for row in tied)
+        frugal = [row for row in tied if row.cpu <= max(least * CPU_GAIN, least + SMALLEST_CPU_GAIN_S)]
+        quickest = min(row.wall for row in frugal)
+        return min((row for row in frugal if row.wall <= quickest * TIE), key=lambda row: (row.point.changes, row.wall))
+
+    def _tie(self, row: Row, fastest: Row, spread: float) -> float:
+        if self.goal == "cpu":
+            return CPU_GOAL_TIE
+        within_noise = 1 + 2 * spread * math.sqrt(1 / len(row.walls) + 1 / len(fastest.walls))
+        return min(max(TIE, within_noise), CPU_GOAL_TIE)
+
+
+def _typical(times: Sequence[float]) -> float:
+    return min(times) if len(times) == 2 else median(times)

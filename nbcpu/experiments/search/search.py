@@ -1,0 +1,96 @@
+"""A search from its first run to its verdict: explore, race the contenders, confirm the winner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from nbcpu.experiments.search.confirm import USUAL_PAIRS, Verdict, confirm
+from nbcpu.experiments.search.explore import Explorer
+from nbcpu.experiments.search.rows import Row, Table
+from nbcpu.experiments.search.space import BASELINE, Point, Space
+
+REPEATS = 3
+_MOST_REPEATS = 5
+# How far behind the fastest a row may be, after one run, two, and more, and still get another.
+_STILL_IN_THE_RACE = (1.5, 1.25, 1.12)
+_RACERS = 4  # by wall time; and as many again by CPU time
+_SMALL_TABLE = 12
+_MOST_KEPT_FOR_CONFIRMING = 0.45  # of the budget
+_CONFIRMED = 2  # the winner and, if it fails, the next
+
+
+class Search:
+    """The table comes with the baseline's first run."""
+
+    def __init__(self, table: Table, space: Space, budget_s: float) -> None:
+        self._table, self._space, self._budget_s = table, space, budget_s
+
+    def run(self) -> Verdict | None:
+        self._first_runs()
+        for repeats in range(2, _MOST_REPEATS + 1):
+            self._race(repeats)
+            if repeats == 2:
+                self._first_runs()  # second runs may have changed the leader, and so what is worth trying
+        self._mark_losers()
+        return self._confirm() if self._table.baseline.usable else None
+
+    def _first_runs(self) -> None:
+        if not self._space.named:
+            for point in Explorer(self._space, self._table).points():
+                # However little time there is, one other setting is tried.
+                if len(self._table.rows) > 1 and not self._has_time_for([point]):
+                    return
+                self._measure(point)
+        for point in (point for point in self._space.named if point not in self._table.rows):
+            if len(self._table.rows) == 1 or self._table.bench.elapsed_s() < self._budget_s:
+                self._measure(point)
+
+    def _race(self, repeats: int) -> None:
+        """One more run of each row that has a chance, so that the repeats of a row are spread over time."""
+        rows = [row for row in self._table.usable() if len(row.walls) < repeats]
+        wanted = REPEATS if self._space.named else 2 if len(self._table.rows) <= _SMALL_TABLE else 0
+        still_owed = [row.point for row in rows for _ in range(len(row.walls), wanted)]
+        if repeats > wanted or not self._has_time_for(still_owed):
+            contenders = self._contenders()
+            if len(contenders) == 1 and repeats > REPEATS:
+                return
+            if repeats <= REPEATS:
+                contenders.append(self._table.baseline)
+            rows = [row for row in rows if row in contenders]
+        for row in rows:
+            if self._has_time_for([row.point]):
+                self._measure(row.point)
+
+    def _contenders(self) -> list[Row]:
+        rows = self._table.usable()
+        close = [row for row in rows if row.wall <= rows[0].wall * _STILL_IN_THE_RACE[min(len(row.walls), 3) - 1]]
+        tied = [row for row in close if row.wall <= rows[0].wall * _STILL_IN_THE_RACE[-1]]
+        frugal = sorted(tied, key=lambda row: row.cpu)[:_RACERS]
+        return close[:_RACERS] + [row for row in frugal if row not in close[:_RACERS]]
+
+    def _mark_losers(self) -> None:
+        contenders = self._contenders()
+        for row in self._table.usable():
+            if row.point != BASELINE and len(row.walls) < REPEATS and row not in contenders:
+                behind = row.wall / contenders[0].wall
+                row.status, row.reason = "pruned", f"Dropped early, at {behind:.2f} times the best wall time."
+
+    def _confirm(self) -> Verdict | None:
+        rows = [row for row in self._table.usable() if row.status == "ok"]
+        for attempt in range(_CONFIRMED):
+            winner = self._table.choose(rows)
+            if winner.point == BASELINE or (attempt and self._table.bench.elapsed_s() >= self._budget_s):
+                break
+            if verdict := confirm(self._table, winner, self._budget_s, self._budget_s):
+                return verdict
+            rows.remove(winner)
+        return None
+
+    def _measure(self, point: Point) -> None:
+        self._table.measure(point, self._budget_s / 2, patient=bool(self._space.named))
+
+    def _has_time_for(self, points: Iterable[Point]) -> bool:
+        table = self._table
+        pair = [row.point for row in (table.baseline, *table.usable()[:1]) if row.usable]
+        kept_s = min(USUAL_PAIRS * sum(map(table.cost_s, pair)), _MOST_KEPT_FOR_CONFIRMING * self._budget_s)
+        return table.bench.elapsed_s() + sum(map(table.cost_s, points)) + kept_s <= self._budget_s

@@ -1,0 +1,99 @@
+"""The settings that a search may try, drawn from the topology, the quota and the findings."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbcpu.experiments.recipes import SPLIT
+from nbcpu.experiments.request import TuneRequest
+from nbcpu.model.machine import Machine
+from nbcpu.model.settings import WAIT_POLICIES, Settings
+
+
+class Point(NamedTuple):
+    """None is "as the kernel has it". `params` holds the position of each parameter's value."""
+
+    threads: int | None = None
+    wait: str | None = None
+    affinity: str | None = None
+    env: tuple[tuple[str, str | None], ...] = ()
+    params: tuple[int, ...] = ()
+
+    @property
+    def changes(self) -> int:
+        return sum(map(bool, self))
+
+
+BASELINE = Point()
+
+
+@dataclass(frozen=True)
+class Space:
+    """Either `named` is the whole grid to try, or the other fields span an open search."""
+
+    named: tuple[Point, ...] = ()
+    waits: tuple[str | None, ...] = ()  # the likeliest first
+    ladders: dict[str | None, tuple[int, ...]] = field(default_factory=dict)  # thread counts for each affinity
+    seeds: tuple[Point, ...] = ()
+    current: Point | None = None  # the baseline by another name
+
+    def grid(self) -> list[Point]:
+        points = (Point(n, wait, cpus) for cpus, ladder in self.ladders.items() for wait in self.waits for n in ladder)
+        return list(self.named or dict.fromkeys(map(self.usual_name, points)))
+
+    def usual_name(self, point: Point) -> Point:
+        """One thread waits for nobody, so its wait policies are all one."""
+        point = point._replace(wait=None) if point.threads == 1 and not point.env else point
+        return BASELINE if point == self.current else point
+
+
+def named_space(request: TuneRequest) -> Space:
+    places = itertools.product(*(range(len(values)) for values in request.params.values()))
+    axes = itertools.product(request.wait or [None], request.affinity or [None], request.threads or [None], places)
+    return Space(named=tuple(Point(threads, wait, affinity, (), params) for wait, affinity, threads, params in axes))
+
+
+def open_space(
+    machine: Machine,
+    *,
+    threads: int | None,
+    wait: str | None,
+    confined: bool = False,
+    jobs: int = 1,
+    fixes: Iterable[Settings] = (),
+) -> Space:
+    """`threads` and `wait` are those in force, where all pools agree; `confined` says that a mask narrows them."""
+    allowed, physical = len(machine.allowed), len(machine.allowed_physical)
+    nodes = Counter(place.node for place in machine.cpus if place.cpu in machine.allowed and place.node is not None)
+    sizes: dict[str | None, int] = {"all": allowed, None: allowed} if confined else {None: allowed}
+    if jobs > 1 and allowed > 1:
+        sizes[SPLIT] = max(1, allowed // jobs)
+    if physical < allowed:
+        sizes["physical"] = physical
+    if len(nodes) > 1 and jobs == 1:
+        node, size = nodes.most_common(1)[0]
+        sizes[f"node:{node}"] = size
+    most = math.ceil(machine.capacity)
+    landmarks = [*sizes.values(), physical // max(1, len(nodes)), int(machine.capacity), int(machine.capacity) // jobs]
+    seeds = [Point(fix.threads, fix.wait, fix.affinity, tuple(sorted(fix.env.items()))) for fix in fixes]
+    if jobs > 1:
+        share = max(1, int(machine.capacity) // jobs)
+        seeds = [Point(share), *([Point(share, None, SPLIT)] if SPLIT in sizes else []), *seeds]
+    others = [policy for policy in ("passive", *WAIT_POLICIES[:2]) if policy != (wait or "default")]
+    return Space(
+        waits=(None, *others),
+        ladders={name: _ladder(min(size, most), [*landmarks, threads or 0]) for name, size in sizes.items()},
+        seeds=tuple(seed for seed in dict.fromkeys(seeds) if seed != BASELINE),
+        current=Point(threads) if threads else None,
+    )
+
+
+def _ladder(most: int, landmarks: Sequence[int]) -> tuple[int, ...]:
+    """Three counts for each doubling, and those that the machine suggests."""
+    usual = (base << shift for base in (1, 3, 5) for shift in range(most.bit_length()))
+    return tuple(sorted({count for count in (*usual, *landmarks, most) if 1 <= count <= most}))

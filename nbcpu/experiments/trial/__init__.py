@@ -1,0 +1,1 @@
+"""What runs inside the process of a trial. Nothing here imports NumPy or torch."""

@@ -1,0 +1,69 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.experiments.notebook import eventually, marked_processes
+
+TUNE = [sys.executable, "-m", "nbcpu", "tune"]
+
+
+def tune(folder, *words):
+    return subprocess.run([*TUNE, *words], cwd=folder, capture_output=True, text=True)
+
+
+def test_it_fills_parameters_applies_settings_and_saves(tmp_path):
+    cpu = str(min(os.sched_getaffinity(0)))
+    script = 'echo noise; echo "{s} $OMP_NUM_THREADS $(taskset -cp $$)" >> log; sleep {s}'
+    flags = ["-o", "out.json", "--param", "s=0.15,0.020,x", "--threads", "3", "--affinity", cpu]
+    done = tune(tmp_path, *flags, "--", "sh", "-c", script)
+    assert done.returncode == 0, done.stderr
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert (result["improved"], result["recipe"]["params"]) == (True, {"s": "0.020"})
+    assert result["best_profile"]["kind"] == "command"
+    assert all(words in result["trials"][-1]["reason"] for words in ("status 1", "sleep"))
+    seen = {
+        (line.split()[1], line.split()[-1]) for line in (tmp_path / "log").read_text().splitlines() if "0.020" in line
+    }
+    assert seen == {("3", cpu)}
+    assert "export OMP_NUM_THREADS=3" in done.stdout
+    assert "\nnoise" not in done.stdout
+    (tmp_path / "log").unlink()
+    subprocess.run(done.stderr.partition("run it as: ")[2], shell=True, cwd=tmp_path, check=True, capture_output=True)
+    words = (tmp_path / "log").read_text().split()
+    assert (words[0], words[1], words[-1]) == ("0.020", "3", cpu)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "name a command"),
+        (["--", "no-such-program"], "no-such-program: command not found"),
+        (["--", "false"], "exited with status 1"),
+        (["--param", "n=1,2", "--", "touch", "ran"], "has no {n}"),
+        (["--threads", "many", "--", "touch", "ran"], "many"),
+        (["-o", "missing/out.json", "--", "touch", "ran"], "folder does not exist"),
+        (["--budget", "1", "--", "sleep", "600"], "too long"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, words, cause):
+    done = tune(tmp_path, *words)
+    assert done.returncode != 0
+    assert cause in done.stderr
+    assert done.stderr.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_trials_so_far(tmp_path, number):
+    words = ["-o", "out.json", "--param", "s=0.01,600", "--", "sh", "-c", "touch {s}; sleep {s}"]
+    env = os.environ | {"NBCPU_TEST_MARK": str(tmp_path)}
+    with subprocess.Popen([*TUNE, *words], cwd=tmp_path, env=env, stdout=subprocess.DEVNULL) as process:
+        assert eventually((tmp_path / "600").exists, 60)
+        process.send_signal(number)
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert (process.returncode, result["outcome"], result["baseline"]["status"]) == (130, "interrupted", "ok")
+    assert eventually(lambda: not marked_processes(str(tmp_path)), 2)

@@ -1,0 +1,95 @@
+"""A real kernel in which cells are copied and run through the API, without the magics and their views."""
+
+import time
+from types import SimpleNamespace
+
+import psutil
+
+from tests.kernel import Kernel
+
+_DRIVER = '''
+import sys, types
+driver = sys.modules["nbcpu_driver"] = types.ModuleType("nbcpu_driver")
+exec("""
+import sys
+from nbcpu.api.rerun import CellCopy
+from nbcpu.api.tuning import parse_request
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.settings import Settings
+
+copy = None
+
+def new(cell, **options):
+    global copy
+    if copy:
+        copy.close()
+    copy = CellCopy(cell, shell.transform_cell(cell), shell.user_ns, **options)
+
+def run(**settings):
+    global answer
+    answer = dict(stdout="", stderr="", error=None, message="")
+    def on_output(stream, text):
+        answer[stream] += text
+        print(text, end="", flush=True)
+    try:
+        profile = copy.run(Settings(**settings), on_output=on_output)
+    except NbcpuError as error:
+        answer.update(error=type(error).__name__, message=str(error))
+        profile = getattr(error, "profile", None)
+    answer["profile"] = profile and profile.to_dict()
+
+def tune(**flags):
+    global answer
+    try:
+        result = copy.tune(parse_request(**flags), on_progress=lambda step: print(step.message, flush=True))
+        answer = dict(result.to_dict(), error=None)
+    except NbcpuError as error:
+        answer = dict(error=type(error).__name__, message=str(error))
+""", vars(driver))
+driver.shell = get_ipython()
+del sys, types, driver
+'''
+DRIVER = "__import__('nbcpu_driver')"
+
+
+class Notebook(Kernel):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options, load=False)
+        self.run(_DRIVER)
+
+    def copy(self, cell, **options):
+        self.run(f"{DRIVER}.new({cell!r}, **{options!r})")
+
+    def rerun(self, cell=None, **settings):
+        """Without a cell, the last copy runs again."""
+        return self._call("run", cell, settings)
+
+    def tune(self, cell=None, **flags):
+        return self._call("tune", cell, flags)
+
+    def printed(self, cell=None, **settings):
+        answer = self.rerun(cell, **settings)
+        assert answer.error is None, answer.message + answer.stderr
+        return answer.stdout.strip()
+
+    def answer(self):
+        return SimpleNamespace(**self.value(f"{DRIVER}.answer"))
+
+    def _call(self, verb, cell, arguments):
+        if cell is not None:
+            self.copy(cell)
+        self.run(f"{DRIVER}.{verb}(**{arguments!r})")
+        return self.answer()
+
+
+def marked_processes(mark):
+    """The live processes that inherited the variable NBCPU_TEST_MARK with this value."""
+    found = psutil.process_iter(["environ"])
+    return [process for process in found if (process.info["environ"] or {}).get("NBCPU_TEST_MARK") == mark]
+
+
+def eventually(condition, seconds=15):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

@@ -1,0 +1,74 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from nbcpu.experiments.kernelspec import install_kernel
+from nbcpu.experiments.recipes import jobs_for, recipe_for, split_cpus
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.settings import Settings
+from nbcpu.model.tuning import Recipe
+from tests.experiments.simulated import machine
+
+
+def recipe(settings, libraries=(), environ=None):
+    return recipe_for(settings, jobs_for(settings, machine(), environ or {}, 128), libraries)
+
+
+def test_only_what_was_named_is_in_the_recipe():
+    assert recipe(Settings(), ["torch"]) == Recipe()
+    waiting = recipe(Settings(wait="default", env={"A": "b"}), ["torch"])
+    assert (waiting.env["OMP_WAIT_POLICY"], waiting.env["A"], waiting.code) == (None, "b", "")
+    assert "OMP_NUM_THREADS" not in waiting.env
+
+
+def test_the_code_overrides_a_size_that_was_set_by_a_call():
+    code = recipe(Settings(threads=3), ["openblas"]).code
+    program = f"import numpy\n{code}\nprint(*{{pool['num_threads'] for pool in threadpoolctl.threadpool_info()}})"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3\n"
+    assert "torch" not in code
+    assert "torch.set_num_threads(3)" in recipe(Settings(threads=3), ["torch", "libgomp"]).code
+
+
+def test_a_pool_moved_to_too_few_cpus_spins_as_briefly_as_if_it_had_started_there():
+    assert recipe(Settings(affinity="0-3")).env["GOMP_SPINCOUNT"] == "100"
+    assert "GOMP_SPINCOUNT" not in recipe(Settings(affinity="0-3", threads=4)).env
+    assert "GOMP_SPINCOUNT" not in recipe(Settings(affinity="0-3"), environ={"OMP_WAIT_POLICY": "passive"}).env
+
+
+def test_shares_keep_cores_and_sockets_together():
+    assert split_cpus(machine(8), 2) == [(0, 1, 4, 5), (2, 3, 6, 7)]
+    assert split_cpus(machine(8, allowed=(1, 6)), 3) == [(1,), (6,), (1,)]
+
+
+def test_each_job_has_its_own_cpus_and_number():
+    split = recipe(Settings(threads=2, affinity="split", jobs=4))
+    assert [job.env["NBCPU_JOB"] for job in split.jobs] == list("0123")
+    assert len({job.code for job in split.jobs}) == 4
+    assert ("NBCPU_JOB" in split.env, split.env["OMP_NUM_THREADS"]) == (False, "2")
+
+
+def test_an_installed_kernel_starts_with_the_recipe(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    monkeypatch.setenv("OMP_PLACES", "cores")
+    tuned = Recipe({"OMP_PLACES": None, "A": "$HOME 'x'"}, "import os\nfor _ in [1]:\n    ran = {'yes': 1}")
+    assert install_kernel(tuned, "Tuned") == install_kernel(tuned, "tuned") == str(tmp_path / "kernels/tuned")
+    manager, client = start_new_kernel(kernel_name="tuned")
+    try:
+        asked = {"seen": "ran, os.environ['A'], 'OMP_PLACES' in os.environ"}
+        seen = client.execute("", user_expressions=asked, reply=True, timeout=60)["content"]["user_expressions"]["seen"]
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert seen["data"]["text/plain"] == repr(({"yes": 1}, "$HOME 'x'", False))
+
+
+def test_a_kernel_of_the_users_is_never_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    (tmp_path / "kernels/mine").mkdir(parents=True)
+    (tmp_path / "kernels/mine/kernel.json").write_text(json.dumps({"argv": [], "display_name": "", "language": ""}))
+    for name, words in (("mine", "is not nbcpu's"), ("../mine", "may hold letters")):
+        with pytest.raises(NbcpuError, match=words):
+            install_kernel(Recipe(), name)
