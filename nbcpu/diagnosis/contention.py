@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from nbcpu.diagnosis import words
-from nbcpu.diagnosis.facts import Facts, Team, cpu_of
+from nbcpu.diagnosis.facts import Facts, Team, cpu_of, wait_of
 from nbcpu.model.findings import Finding, Fix
 from nbcpu.model.settings import Settings
 
@@ -89,13 +89,12 @@ def oversubscription(facts: Facts) -> Finding | None:
     queued_s, cpus, running = own_queueing(facts), len(facts.allowed), facts.most_at_once(facts.busy)
     if queued_s < max(_SNUG * facts.cpu_s, 2 * _LEAST_S):
         return None
-    by_process = {pid: cpu_of(facts.threads_of(pid)) for pid in {thread.pid for thread in facts.busy}}
-    pids = sorted(pid for pid, cpu_s in by_process.items() if cpu_s >= 0.15 * max(by_process.values()))
+    measure = cpu_of if facts.summary.runqueue_wait_s is None else wait_of
+    by_process = {pid: measure(facts.threads_of(pid)) for pid in {thread.pid for thread in facts.busy}}
+    pids = sorted(pid for pid, seconds in by_process.items() if seconds >= 0.15 * max(by_process.values()))
     mains = [max(facts.threads_of(pid), key=lambda thread: thread.cpu_s or 0.0) for pid in pids]
     processes, teams = max(facts.most_at_once(mains), 1), facts.working_teams
-    callers = facts.most_at_once(
-        thread for thread in facts.busy if not thread.is_worker and (thread.cpu_s or 0.0) > 0.02 * facts.cpu_s
-    )
+    callers = facts.most_at_once(thread for thread in facts.busy if not thread.is_worker and thread.pid in pids)
     if len(pids) > 1:
         who = f"They belong to {words.listed(map(facts.name_of, pids))}"
         who += f", with {words.count(len(teams), 'pool')} among them" if teams else ""

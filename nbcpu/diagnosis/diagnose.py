@@ -86,6 +86,13 @@ def _blame_duplicate_runtimes(facts: Facts, found: list[Finding]) -> list[Findin
 def _blame_ignored_settings(facts: Facts, found: list[Finding]) -> list[Finding]:
     at_work = [team.pool for team in facts.working_teams] + [pool_at_work(facts, thread) for thread in facts.busy]
     used: list[Pool] = [pool for pool in at_work if pool]
+    # torch works through the OpenMP runtime in its own folder.
+    used += [
+        pool
+        for pool in facts.profile.pools
+        for user in used
+        if user.path and (pool.path or "").startswith(user.path + "/")
+    ]
     for ignored in settings_ignored(facts.profile.pools, used, facts.launch):
         waits = ignored.evidence["variable"] in _WAIT_VARIABLES
         symptoms = [
@@ -93,7 +100,7 @@ def _blame_ignored_settings(facts: Facts, found: list[Finding]) -> list[Finding]
             for finding in found
             if ignored.severity == "problem"
             and (finding.code == "spin-wait" if waits else finding.cause == "pool-size")
-            and finding.evidence["library"] == ignored.evidence["library"]
+            and finding.evidence["library"] in (ignored.evidence["library"], "torch")
         ]
         if symptoms:
             message = f"{ignored.message} {symptoms[0].headline}"

@@ -103,7 +103,10 @@ class Facts:
         return sum(sum(stretch) > 0.2 for stretch in shares) * self.stretch_s
 
     def most_at_once(self, threads: Iterable[Thread]) -> int:
-        """How many of them usually ran within one stretch, while any did."""
+        """How many of them usually ran within one stretch, while any did. Those with little to do are left out."""
+        demands = [(cpu_of([thread]) + wait_of([thread]), thread) for thread in threads]
+        least = 0.08 * max((demand for demand, _ in demands), default=0.0)
+        threads = [thread for demand, thread in demands if demand >= least]
         counts = [sum(share > 0 for share in stretch) for stretch in zip(*map(self.activity, threads), strict=True)]
         counts = sorted(filter(None, counts))
         return counts[len(counts) * 3 // 4] if counts else 0

@@ -15,6 +15,7 @@ _REASONS = {
     "late": "It was put in `os.environ` after the library had read its settings.",
     "invalid": "The library cannot read that value.",
     "capped": "The library starts no more threads than it finds cores.",
+    "limited": "`OMP_THREAD_LIMIT` caps every team.",
     "overridden": "Another variable takes precedence.",
 }
 
@@ -68,6 +69,8 @@ def settings_ignored(pools: Sequence[Pool], used: Sequence[Pool], launch: str) -
             f"{assignment} has no effect on {libraries}, which runs with {actual}. {_REASONS.get(ignored.reason, '')}"
         )
         fix = Fix("Correct or remove the variable.")
+        if ignored.reason == "limited":
+            fix = Fix(f"Start {launch} without `OMP_THREAD_LIMIT`.", Settings(env={"OMP_THREAD_LIMIT": None}))
         if ignored.reason == "late":
             live = (
                 f" For this kernel, `%threads {ignored.asked}` sets it now."

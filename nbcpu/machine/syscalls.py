@@ -53,7 +53,7 @@ def ask_for_prompt_wakeups() -> None:
     Otherwise it tends to run once the workload sleeps, and would sample that too often.
     """
     with contextlib.suppress(OSError, AttributeError):
-        slice_ns = 100_000
+        slice_ns = 500_000  # under the default on any machine, and long enough for one tick
         attributes = ctypes.create_string_buffer(struct.pack("IIQiIQQQ", 48, 0, 0, os.nice(0), 0, slice_ns, 0, 0))
         syscall("sched_setattr", 0, ctypes.addressof(attributes), 0)
 

@@ -21,7 +21,7 @@ class Ignored:
     name: str
     asked: str
     actual: str
-    reason: str  # late, invalid, overridden or capped
+    reason: str  # late, invalid, overridden, limited or capped
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ def foreign_pools(
         variable = next((name for name in kind.size_variables if count_in((env or {}).get(name))), None)
         size = count_in(env[variable]) if env and variable else None
         sources = {"threads": f"{variable}={size}"} if size else {}
-        if workers.get(path) and workers[path] + 1 != size:
+        # Each thread that calls OpenMP has a team of its own, so several teams of that size confirm it.
+        if workers.get(path) and not (size and size > 1 and workers[path] % (size - 1) == 0):
             size, sources = workers[path] + 1, {"threads": "counted from its threads"}
         wait, binding = (Behaviour(), Behaviour()) if env is None else (_waiting(kind, env), _binding(kind, env))
         for name, behaviour in (("wait_policy", wait), ("binding", binding)):

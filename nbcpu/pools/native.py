@@ -12,7 +12,7 @@ import warnings
 from typing import Any
 
 from nbcpu.machine.memory import AddressSpace, read_mappings
-from nbcpu.model.threads import Ignored
+from nbcpu.model.threads import Ignored, Pool
 from nbcpu.pools import waiting
 from nbcpu.pools.runtime import Behaviour, Runtime, set_too_late, setting
 from nbcpu.pools.variables import change_environment, count_in, start_environment
@@ -39,6 +39,18 @@ class Native(Runtime):
 
 class GnuOpenMP(Native):
     library, owner, size_variables = "libgomp", "openmp", ("OMP_NUM_THREADS",)
+
+    def describe(self) -> Pool:
+        pool, limit = super().describe(), self.ask("omp_get_thread_limit")
+        if not (limit and pool.threads and limit < pool.threads):
+            return pool
+        origin = pool.sources["threads"]
+        asker = (
+            origin.partition("=")[0] if origin.startswith("OMP_") else "set_num_threads" if "set" in origin else None
+        )
+        limited = [Ignored(asker, str(pool.threads), str(limit), "limited")] if asker else []
+        sources = pool.sources | {"threads": f"OMP_THREAD_LIMIT={limit}"}
+        return dataclasses.replace(pool, threads=limit, sources=sources, ignored=(*pool.ignored, *limited))
 
     def size_at_load(self) -> int | None:
         return _size_in_new_thread(self.controller.dynlib._name)
@@ -134,7 +146,7 @@ class OpenBlas(Native):
     library, owner = "openblas", "openblas"
     size_variables = ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS")
 
-    def describe(self) -> Any:
+    def describe(self) -> Pool:
         pool = super().describe()
         if self.controller.threading_layer == "disabled":
             return dataclasses.replace(pool, sources={"threads": "built without threads"}, settable=False, ignored=())

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import functools
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nbcpu.machine.memory import AddressSpace, Mapping
 from nbcpu.machine.syscalls import syscall
+from nbcpu.model.threads import Thread
 
 _BY_NAME = {
-    r"PTThreadPool|pt_thread_pool": "torch-interop",
+    r"PTThreadPool": "torch-interop",
     r"pt_autograd": "torch-autograd",
     r"CaffeTaskThread|TP_|pt_rpc|pt_tensorpipe|tensorpipe": "torch-rpc",
     r"pt_gloo|gloo_|pt_tcpstore|pt_nccl|NCCL": "torch-distributed",
@@ -46,6 +49,7 @@ _DESCRIPTOR_BYTES = 1440
 _OUTER_FRAMES_BYTES = 16_384
 
 
+@functools.lru_cache(maxsize=1024)
 def owner_of(name: str, runtime: str | None) -> str:
     """The owner of a thread that is not a process's main one. `runtime` is the library that started it."""
     file = (runtime or "").rpartition("/")[2]
@@ -56,6 +60,18 @@ def owner_of(name: str, runtime: str | None) -> str:
     return by_name or by_library or (library_name(file) if ".so" in file else "unknown")
 
 
+def with_rpc_workers(threads: Sequence[Thread]) -> tuple[Thread, ...]:
+    """RPC runs its requests on a pool with torch's general name, which is RPC's only beside RPC's own threads."""
+    serving = {thread.pid for thread in threads if thread.owner == "torch-rpc"}
+    return tuple(
+        dataclasses.replace(thread, owner="torch-rpc")
+        if thread.pid in serving and thread.owner == "torch" and thread.name == "pt_thread_pool"
+        else thread
+        for thread in threads
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def library_name(path: str) -> str:
     """`libgomp` for `/x/libgomp-e985bcbb.so.1.0.0`."""
     file = path.rpartition("/")[2]

@@ -15,7 +15,7 @@ from nbcpu.machine.describe import describe_machine
 from nbcpu.machine.memory import AddressSpace
 from nbcpu.machine.sources import has_procfs
 from nbcpu.model.threads import Thread, ThreadReport
-from nbcpu.pools.owners import owner_of, starting_library
+from nbcpu.pools.owners import owner_of, starting_library, with_rpc_workers
 from nbcpu.pools.survey import describe_pools
 from nbcpu.pools.variables import thread_variables
 
@@ -48,7 +48,9 @@ def take_snapshot() -> ThreadReport:
             )
         )
     notices = () if has_procfs() else ("Only psutil is in use: the names and owners of native threads are unknown.",)
-    return ThreadReport(describe_pools(), tuple(threads), machine, thread_variables(os.environ), notices=notices)
+    return ThreadReport(
+        describe_pools(), with_rpc_workers(threads), machine, thread_variables(os.environ), notices=notices
+    )
 
 
 Row = tuple[int, str, str | None, int | None, float, float]

@@ -79,6 +79,10 @@ def _with_openmp_behaviour(pool: Pool, pools: Sequence[Pool]) -> Pool:
         return os.path.basename(path).partition(".")[0] in preloaded, path.startswith(pool.path or "?")
 
     runtime = max(runtimes, key=nearness)
+    if runtime.sources["threads"].startswith("OMP_THREAD_LIMIT"):
+        pool = dataclasses.replace(
+            pool, threads=runtime.threads, sources=pool.sources | {"threads": runtime.sources["threads"]}
+        )
     sources = pool.sources | dict.fromkeys(("wait_policy", "binding"), f"as {runtime.library}")
     return dataclasses.replace(
         pool, wait_policy=runtime.wait_policy, spin_ms=runtime.spin_ms, binding=runtime.binding, sources=sources

@@ -11,6 +11,7 @@ from nbcpu.model.timeline import Floats, Series
 
 _MOST_VALUES = 1_500_000  # 6 MB over all rows
 _FEWEST_BINS, _MOST_BINS = 256, 8192
+_AHEAD = 32  # rows grow by this many bins at a time
 
 Merge = Callable[[float, float], float]
 
@@ -80,12 +81,16 @@ class Bins:
 
     def series(self, key: Hashable) -> Series:
         row = self._rows.get(key)
-        return Series(row.start, row.values) if row else Series()
+        if row is None:
+            return Series()
+        while row.values and not row.values[-1]:
+            row.values.pop()
+        return Series(row.start, row.values)
 
     def _locate(self, key: Hashable, start: float, end: float, merge: Merge) -> tuple[Row, int, int]:
         row = self._rows.get(key) or self._rows.setdefault(key, Row(merge))
         first = max(int(start / self.step_s + 1e-9), 0)
         last = max(first, math.ceil(end / self.step_s - 1e-9) - 1)
         if first < row.start or last >= row.start + len(row.values):
-            row.reach(first, last)
+            row.reach(first, last + _AHEAD)
         return row, first, last

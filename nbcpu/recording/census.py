@@ -46,7 +46,8 @@ class Census:
                 self._visits.pop(process, None)
             elif process.active and process in self._visits:
                 # The root of a cell describes its own pools; others are looked at once more at the end.
-                if now >= self._visits[process][1] or (thorough and self._updated_at and process.pid != tree.root):
+                last_look = thorough and self._updated_at and process.pid != tree.root
+                if last_look or now >= self._visits[process][1]:
                     self._visit(process)
         for process, thread in tree.threads():
             self._note_sleep(process, thread, now)
@@ -91,10 +92,8 @@ class Census:
             task.owner = owner_of(task.name, task.runtime)
             if task.owner not in ("python", "openmp", "openblas"):  # it may not have named itself yet
                 unnamed.append((process, thread))
-            code = process.space.code
-            if last_try and runtime is None and not (code and process.space.read(code[0].start, 1)):
-                if procfs.read(f"/proc/{process.pid}/cmdline"):  # else it has only just ended
-                    self._closed.add(f"{process.stat.name} ({process.pid})")
+            if last_try and runtime is None and _is_closed(process):
+                self._closed.add(f"{process.stat.name} ({process.pid})")
         return unnamed
 
     def _visit(self, process: ProcessCounters) -> None:
@@ -124,3 +123,11 @@ class Census:
         cause, since = self._asleep.pop(thread)
         if cause:
             thread.task.waits[cause] = thread.task.waits.get(cause, 0.0) + until - since
+
+
+def _is_closed(process: ProcessCounters) -> bool:
+    try:
+        with open(f"/proc/{process.pid}/mem", "rb"):
+            return False
+    except OSError as error:
+        return isinstance(error, PermissionError)

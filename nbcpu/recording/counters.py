@@ -60,8 +60,8 @@ class ThreadCounters:
         self._last_faults = 0
         self.steps: list[tuple[float, float, int | None, float]] = []  # start, end, CPU, seconds
 
-    def read(self, since: float, now: float) -> float:
-        """Read the counters, and return the CPU time since they were last read."""
+    def read(self, since: float, now: float, lightly: bool = False) -> float:
+        """Return the CPU time since the last read. `lightly` keeps the last known CPU, state and ticks."""
         stat = None
         if self._schedstat:
             counts = procfs.parse_schedstat(self._schedstat.read(self.active))
@@ -71,14 +71,14 @@ class ThreadCounters:
         if counts is None or counts.run_ns < self._last.run_ns:
             self.task.ended = now
             return 0.0
-        if counts == self._last and self.task.name:
+        if counts == self._last and self.task.name and not self.steps:
             return 0.0
         seconds = (counts.run_ns - self._last.run_ns) / 1e9
         self.run_s += seconds
         self.wait_s += (counts.wait_ns - self._last.wait_ns) / 1e9
         self.switches += counts.switches - self._last.switches
         self._last, self.active = counts, True
-        if stat := stat or procfs.parse_stat(self._stat.read(True)):
+        if stat := stat or (None if lightly and self.steps else procfs.parse_stat(self._stat.read(True))):
             self.task.name, self.task.cpu, self.state = stat.name, stat.cpu, stat.state
             self._ticks = stat.user_ticks, stat.sys_ticks
             self.page_faults += stat.page_faults - self._last_faults
@@ -145,6 +145,11 @@ class ProcessCounters:
             if not thorough and clock_s - self.explained_s < _UNEXPLAINED_S:
                 break
             self.explained_s += thread.read(since, now)
+
+    def read_lightly(self, since: float, now: float) -> None:
+        for thread in self.threads.values():
+            if thread.active and thread.task.ended is None:
+                self.explained_s += thread.read(since, now, lightly=True)
 
     def has_run(self) -> bool:
         return self._read_clock() != self.clock_s

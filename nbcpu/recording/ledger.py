@@ -84,6 +84,7 @@ class Ledger:
         work = spin = system = 0.0
         for span in usage.spans:
             start, end, busy = span.start - self.started, span.end - self.started, span.work + span.spin + span.system
+            start = max(min(start, end - busy / 1.1), 0.0)  # a thread found late brings the time since its birth
             work, spin, system = work + span.work, spin + span.spin, system + span.system
             add(("busy", task), start, end, busy)
             add(("spin", task), start, end, span.spin)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import itertools
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -13,6 +15,7 @@ from nbcpu.recording.stack import Frame, Sighting
 from nbcpu.recording.window import Window
 
 _MOST_FRAMES = 200
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass
@@ -61,9 +64,9 @@ class LineLedger:
     def _place(
         self, seen: list[tuple[float, Sighting]], rates: list[list[float]], pool_rates: list[float], end: float
     ) -> None:
-        middles = [(first[0] + second[0]) / 2 for first, second in zip(seen, seen[1:], strict=False)]
+        middles = [(first[0] + second[0]) / 2 for first, second in itertools.pairwise(seen)]
         edges = [self._placed_until, *(min(max(middle, self._placed_until), end) for middle in middles), end]
-        widths = [later - earlier for earlier, later in zip(edges, edges[1:], strict=False)]
+        widths = [later - earlier for earlier, later in itertools.pairwise(edges)]
         for kind, total in enumerate(self._unplaced.amounts):
             weights = [width * rate[kind] for width, rate in zip(widths, rates, strict=True)]
             # Work too brief to have been caught in the act is spread by wall time.
@@ -107,6 +110,8 @@ def _busiest(account: _Account) -> str | None:
     if account.frames.total() < account.samples / 4:
         return None
     frame = account.frames.most_common(1)[0][0]
+    if frame.file.startswith(_OUR_FOLDER):
+        return None
     folder, _, file = frame.file.replace("\\", "/").rpartition("/")
     if "ipykernel_" in folder or file.startswith(("<ipython-input", "<cell")):
         return f"{frame.function} (line {frame.line} of its cell)"

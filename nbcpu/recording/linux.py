@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -14,6 +15,7 @@ from nbcpu.machine.affinity import mask_of
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import is_pool
+from nbcpu.pools.owners import with_rpc_workers
 from nbcpu.recording.census import Census
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.estimated import Estimator, callers_time
@@ -25,10 +27,13 @@ from nbcpu.recording.tree import Tree
 from nbcpu.recording.window import Task, Usage, Window, clock, unlisted_task
 
 _DISCOVERY_SHARE = 0.01  # of one CPU, on a machine where processes start all the time
+_LIGHT_TICKS = 4  # while every CPU is busy, threads seldom move: all but one tick in four read only run times
 _MOSTLY_MEASURED = 0.9
 
 
 class LinuxSource:
+    tick_share = 0.03
+
     def __init__(self, root: int, hidden: Collection[int], machine: Machine, interval_s: float, use_perf: bool) -> None:
         self._machine, self._interval_s = machine, interval_s
         self._sampling: Sampling | None = None
@@ -64,13 +69,21 @@ class LinuxSource:
         self._reads = [self._tree.read_at]
         return self._tree.read_at
 
-    def tick(self) -> None:
+    def tick(self, crowded: bool) -> None:
+        if crowded and self.ticks_each_interval and len(self._reads) % _LIGHT_TICKS:
+            self._tree.read_lightly()
+            self._reads.append(self._tree.read_at)
+            return
         if clock() >= self._next_discovery and self._tree.something_was_born():
             self._discover()
         if self.ticks_each_interval:
             self._tree.read()
             self._reads.append(self._tree.read_at)
             self._estimator.tick([pair for pair in self._tree.threads() if pair[1].active])
+
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self._arrivals)
 
     def close_window(self, thorough: bool = False) -> Window:
         tree, start = self._tree, self._reads[0]
@@ -83,7 +96,7 @@ class LinuxSource:
             window.samples, window.gap_s = (end - start) / self._interval_s, min(self._interval_s, end - start)
         else:
             window.samples = min(len(reads) - 1, (end - start) / self._interval_s)
-            window.gap_s = max(later - earlier for earlier, later in zip(reads, reads[1:], strict=False))
+            window.gap_s = max(later - earlier for earlier, later in itertools.pairwise(reads))
         self._census.update(tree, end, thorough)
         self._watch_gpus()
         if self._gpus:
@@ -163,6 +176,7 @@ class LinuxSource:
         return dataclasses.replace(
             profile,
             summary=dataclasses.replace(summary, **self._totals),
+            threads=with_rpc_workers(profile.threads),
             processes=processes,
             pools=pools,
             gpus=self._gpus.describe(profile.machine.host) if self._gpus else (),

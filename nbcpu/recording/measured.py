@@ -6,7 +6,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from nbcpu.machine.syscalls import ARCHITECTURE
-from nbcpu.model.threads import is_pool
 from nbcpu.pools.owners import library_name, owner_of
 from nbcpu.recording import spin
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
@@ -24,6 +23,7 @@ class Place(NamedTuple):
     library: str
     path: str
     waiting: bool
+    neutral: bool = False  # a clock, or an OpenMP runtime's own code: waiting only in the company of waiting
 
 
 _NOWHERE = Place("unknown", "", False)
@@ -43,9 +43,9 @@ class Sampling:
         self._trial = Ring(root, 1000.0)  # also keeps the kernel's hooks on, which takes milliseconds to do
 
     def attach(self, thread: ThreadCounters, make_room: bool = False) -> None:
-        if len(self._rings) >= self._most_rings and make_room:
-            if idle := next((other for other in reversed(self._rings) if not other.active), None):
-                self._rings.pop(idle).close()
+        full = make_room and len(self._rings) >= self._most_rings
+        if full and (idle := next((other for other in reversed(self._rings) if not other.active), None)):
+            self._rings.pop(idle).close()
         if len(self._rings) < self._most_rings:
             try:
                 self._rings[thread] = Ring(thread.tid, self.period_s)
@@ -71,33 +71,28 @@ class Sampling:
         hits = self._hits.get(thread, [])
         known = self._places.setdefault(process.pid, {})
         places = [known.get(address) or self._look_up(process, address) for address, _, _ in hits]
-        counts = Counter(places)
-        # A thread that waits for the GPU polls in the driver and reads the clock, with no hint to tell by.
-        in_driver = any(place.library == "libcuda" for place in counts)
-        for_gpu = {
-            place
-            for place in counts
-            if in_driver and place.library in ("libcuda", "[vdso]") and (gpu >= _BUSY_GPU or place.waiting)
-        }
-        waiting = for_gpu | {place for place in counts if place.waiting}
+        waiting = [
+            place.waiting or (place.neutral and any(near.waiting for near in places[max(index - 2, 0) : index + 3]))
+            for index, place in enumerate(places)
+        ]
+        libraries = [place.library for place in places]
+        # A thread that waits for the GPU polls in the driver and reads the clock, often with no hint to tell by.
+        for_gpu = ("libcuda", "[vdso]") if "libcuda" in libraries else ()
+        if for_gpu and gpu >= _BUSY_GPU:
+            waiting = [waits or library in for_gpu for waits, library in zip(waiting, libraries, strict=True)]
         if hits:
-            self._spin_shares[thread] = sum(counts[place] for place in waiting) / len(hits)
-            self._name_owner(thread, counts)
+            self._spin_shares[thread] = sum(waiting) / len(hits)
+            self._name_owner(thread, places)
         user_s = sum(step[3] for step in thread.steps) - system_s
-        # The hits show where most of the time fell; the rest, which is mostly the system's, is spread evenly.
-        each_s = min(user_s / len(hits), 1.25 * self.period_s) if hits else 0.0
-        spans = self._spans(hits, [place in waiting for place in places], each_s, start, end)
+        each_s = min(user_s / len(hits), 1.1 * self.period_s) if hits else 0.0
+        spans = self._spans(hits, waiting, each_s, start, end)
         rest_s, share = user_s - each_s * len(hits), self._spin_shares.get(thread, 0.0)
-        cpus = Counter(cpu for _, _, cpu in hits) if hits else {thread.task.cpu: 1}
-        for cpu, count in cpus.items() if rest_s + system_s > 1e-9 else ():
-            part = count / max(len(hits), 1)
-            spans.append(Span(start, end, cpu, part * rest_s * (1 - share), part * rest_s * share, part * system_s))
+        spans += _between(spans, Span(start, end, thread.task.cpu, rest_s * (1 - share), rest_s * share, system_s))
         usage = Usage(thread.task, spans)
-        for place, count in counts.items():
+        for (library, waits), count in Counter(zip(libraries, waiting, strict=True)).items():
             seconds = user_s * count / len(hits)
-            table = usage.spin_by_library if place in waiting else usage.work_by_library
-            table[place.library] = table.get(place.library, 0.0) + seconds
-            usage.gpu_wait_s += seconds * (place in for_gpu)
+            (usage.spin_by_library if waits else usage.work_by_library)[library] = seconds
+            usage.gpu_wait_s += seconds * (waits and library in for_gpu)
         return usage
 
     def _spans(self, hits: list[Hit], waiting: list[bool], each_s: float, start: float, end: float) -> list[Span]:
@@ -127,23 +122,25 @@ class Sampling:
         if mapping is None:
             return _NOWHERE
         library, waiting = library_name(mapping.path), False
+        neutral = library == "[vdso]" or owner_of("", mapping.path) == "openmp"
         if library.startswith(("python", "libpython")):
             library = "python"
         elif mapping.path.startswith("/"):  # generated code is work
             first = max(address - spin.REACH, mapping.start)
             code = space.read_code(mapping, first, min(address + spin.REACH, mapping.end) - first)
             waiting = spin.is_waiting(code, address - first, ARCHITECTURE)
+            neutral = neutral or spin.reads_clock(code, address - first, ARCHITECTURE)
         if len(known) > _MOST_PLACES // len(self._places):
             known.clear()
-        return known.setdefault(address, Place(library, mapping.path, waiting))
+        return known.setdefault(address, Place(library, mapping.path, waiting, neutral))
 
-    def _name_owner(self, thread: ThreadCounters, counts: Counter[Place]) -> None:
+    def _name_owner(self, thread: ThreadCounters, places: list[Place]) -> None:
         """Where a thread's memory is closed to us, the runtime that it waits in is its owner."""
         task = thread.task
         if task.runtime is None and task.owner == "unknown":
-            for place, _ in counts.most_common():
-                owner = "python" if place.library == "python" else owner_of("", place.path)
-                if owner in ("python", "openmp", "openblas") or (place.waiting and is_pool(owner)):
+            for place, _ in Counter(places).most_common():
+                owner = owner_of("", place.path)
+                if owner in ("python", "openmp", "openblas") or place.waiting:
                     task.owner, task.runtime = owner, place.path
                     return
 
@@ -158,3 +155,22 @@ class Sampling:
         for ring in (self._trial, *self._rings.values()):
             ring.close()
         self._rings.clear()
+
+
+def _between(spans: list[Span], rest: Span) -> list[Span]:
+    """Place the time that no sample shows, which is mostly the system's, where the samples leave room."""
+    seconds = rest.work + rest.spin + rest.system
+    if seconds < 1e-9:
+        return []
+    starts, ends = [rest.start, *(span.end for span in spans)], [*(span.start for span in spans), rest.end]
+    cpus = [*(span.cpu for span in spans[:1]), *(span.cpu for span in spans)]
+    gaps = [(start, end, cpu) for start, end, cpu in zip(starts, ends, cpus, strict=False) if end - start > 1e-4]
+    room_s = sum(end - start for start, end, _ in gaps)
+    if room_s < seconds or seconds < 0.05 * (rest.end - rest.start):  # no room, or too little to be worth the work
+        shares = Counter(span.cpu for span in spans) or {rest.cpu: 1}
+        parts = [(rest.start, rest.end, cpu, count / max(len(spans), 1)) for cpu, count in shares.items()]
+    else:
+        parts = [(start, end, cpu, (end - start) / room_s) for start, end, cpu in gaps]
+    return [
+        Span(start, end, cpu, rest.work * part, rest.spin * part, rest.system * part) for start, end, cpu, part in parts
+    ]

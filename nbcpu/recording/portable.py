@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -35,6 +36,7 @@ class _Watched:
 
 class PortableSource:
     name, ticks_each_interval, knows_waits = "psutil", True, False
+    tick_share = 0.08  # its reads cost ten times those of /proc
 
     def __init__(self, root: int, hidden: Collection[int], machine: Machine, interval_s: float) -> None:
         self._root, self._hidden, self._machine, self._interval_s = root, set(hidden), machine, interval_s
@@ -57,7 +59,11 @@ class PortableSource:
         self._native_ran_at = -1.0
         return self._reads[0]
 
-    def tick(self) -> None:
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self._arrivals)
+
+    def tick(self, crowded: bool = False) -> None:
         since, now = self._reads[-1], clock()
         self._reads.append(now)
         for watched in list(self._watched.values()):
@@ -74,7 +80,7 @@ class PortableSource:
         reads = self._reads
         window = Window(reads[0], reads[-1], [], self._arrivals, self._read_busy())
         window.samples = min(len(reads) - 1, (window.end - window.start) / self._interval_s)
-        window.gap_s = max(later - earlier for earlier, later in zip(reads, reads[1:], strict=False))
+        window.gap_s = max(later - earlier for earlier, later in itertools.pairwise(reads))
         owed = self._owed_user_s + self._owed_sys_s
         if owed > 2 * _TICK_S * (len(self._spans) + 1) or (thorough and owed > _TICK_S):
             system = min(max(self._owed_sys_s, 0.0), owed)

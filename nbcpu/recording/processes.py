@@ -61,6 +61,8 @@ def _name(identity: Identity, parent: Identity | None) -> str:
     if identity.name.startswith("pt_data_worker"):
         return identity.name
     if program.startswith("python"):
+        if any(word == "torch.distributed.run" or os.path.basename(word) == "torchrun" for word in arguments[:3]):
+            return "torchrun"
         if "--multiprocessing-fork" in arguments:
             return f"{program} (multiprocessing worker)"
         for before, word in zip(["", *arguments], arguments, strict=False):

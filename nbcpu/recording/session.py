@@ -22,8 +22,8 @@ from nbcpu.recording.stack import Sighting, StackReader
 from nbcpu.recording.window import Source, Window, clock
 
 LONGEST_TAIL_S = 0.5
-_WINDOW_S, _LONGEST_WINDOW_S = 0.12, 0.8  # perf's buffers hold a second
-_TICK_SHARE, _WINDOW_SHARE = 0.03, 0.012  # of one CPU, at most
+_WINDOW_S, _CROWDED_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 0.5, 0.8  # perf's buffers hold a second
+_WINDOW_SHARE = 0.015  # of one CPU, at most
 # Between looks at the cell's line: while every CPU works, while one is idle, and while spin is most of the load.
 _LOOK_BUSY_S, _LOOK_IDLE_S, _LOOK_SPIN_S = 0.04, 0.01, 0.002
 
@@ -50,14 +50,15 @@ class Session:
         self._tick_costs: deque[float] = deque([0.0] * 5, maxlen=9)
         self._window_costs: deque[float] = deque([0.0] * 2, maxlen=5)
         self._libraries: Counter[str] = Counter()
-        self._one_core = True
+        self._one_core, self._crowded = True, False
+        self._affordable_tick_s = self._affordable_window_s = 0.0
         self._tail_s = 0.0
         self._started = self._ended = source.begin()
         self._started_at = time.time() - (clock() - self._started)
         self._ledger = Ledger(machine, root, self._started, interval_s)
         self.lines = LineLedger(self._ledger.bins, self._started)
         self._next_tick = self._next_look = self._wake_at = self._started
-        self._next_window = self._started + _WINDOW_S
+        self._spent_s = time.thread_time()
         self._schedule(self._started)
 
     def time_to_wait(self) -> float:
@@ -65,18 +66,22 @@ class Session:
 
     def advance(self) -> None:
         """Do whatever is due."""
-        now, before = clock(), time.thread_time()
+        now = clock()
         if now >= self._next_look:
             self._look(now)
-        if now >= self._next_window - 0.2 * _WINDOW_S:  # a little early, rather than wake again
+        # Long windows save work in a steady, crowded run; new threads may be brief, and end such a window.
+        steady = self._crowded and not self.source.has_arrivals
+        window_s = min(_CROWDED_WINDOW_S, max((now - self._started) / 2, _WINDOW_S)) if steady else _WINDOW_S
+        closes = now - self._ended >= max(window_s, self._affordable_window_s)
+        if closes:
             self._add(self.source.close_window())
-            self._window_costs.append(time.thread_time() - before)
-            affordable = statistics.median(self._window_costs) / _WINDOW_SHARE
-            self._next_window = now + min(max(_WINDOW_S, affordable), _LONGEST_WINDOW_S)
-        else:
-            if now >= self._next_tick:
-                self.source.tick()
-            self._tick_costs.append(time.thread_time() - before)
+        elif now >= self._next_tick:
+            self.source.tick(self._crowded)
+        before, self._spent_s = self._spent_s, time.thread_time()
+        (self._window_costs if closes else self._tick_costs).append(self._spent_s - before)
+        if closes:
+            self._affordable_window_s = min(statistics.median(self._window_costs) / _WINDOW_SHARE, _LONGEST_WINDOW_S)
+            self._affordable_tick_s = statistics.median(self._tick_costs) / self.source.tick_share
         self._schedule(now)
 
     def end_cell(self) -> None:
@@ -135,7 +140,7 @@ class Session:
         spans = [span for usage in window.usages for span in usage.spans]
         length, spin = max(window.end - window.start, 1e-9), sum(span.spin for span in spans)
         busy = spin + sum(span.work + span.system for span in spans)
-        full = busy / length > len(self._ledger.machine.allowed) - 0.5
+        full = self._crowded = busy / length > len(self._ledger.machine.allowed) - 0.5
         if spin > 0.4 * busy:
             self._look_s = _LOOK_IDLE_S if full else _LOOK_SPIN_S
         else:
@@ -143,7 +148,7 @@ class Session:
         self._one_core = busy / length < 1.3
 
     def _schedule(self, now: float) -> None:
-        affordable = statistics.median(self._tick_costs) / _TICK_SHARE
+        affordable = self._affordable_tick_s
         # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
         look_s = max(min(self._look_s, max((now - self._started) / 3, 0.001)), affordable)
         if now >= self._next_look:
@@ -153,6 +158,6 @@ class Session:
         elif now >= self._next_tick:
             tick_s = max(self._interval_s, affordable)
             self._next_tick = max(self._next_tick + tick_s, now + tick_s / 2)
-        self._wake_at = min(self._next_tick, self._next_window)
-        if self._stack and look_s < self._interval_s:  # rarer looks share the ticks' wake-ups
+        self._wake_at = min(self._next_tick, now + _WINDOW_S)
+        if self._stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups
             self._wake_at = min(self._wake_at, self._next_look)

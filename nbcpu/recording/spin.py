@@ -42,6 +42,13 @@ def is_waiting(code: bytes, at: int, architecture: str) -> bool:
     return _arm_waits(code, at) if architecture == "aarch64" else _x86_waits(code, at)
 
 
+def reads_clock(code: bytes, at: int, architecture: str) -> bool:
+    """Whether the sample follows a read of the cycle counter, by which a pool times its spin."""
+    if architecture == "aarch64":
+        return int.from_bytes(code[at - 4 : at], "little") & ~0x1F == 0xD53BE040  # mrs from cntvct_el0
+    return code[:at].endswith((b"\x0f\x31", b"\x0f\x01\xf9"))
+
+
 def _x86_waits(code: bytes, at: int) -> bool:
     if any(match.start() - 4 <= at <= match.end() + 8 for match in _X86_YIELD.finditer(code)):
         return True

@@ -79,6 +79,13 @@ class Tree:
             if not process.ended:
                 process.read(since, self.read_at, thorough)
 
+    def read_lightly(self) -> None:
+        """Only the run time of the threads that are known to be active."""
+        since, self.read_at = self.read_at, clock()
+        for process in self.processes.values():
+            if process.active and not process.ended:
+                process.read_lightly(since, self.read_at)
+
     def set_baseline(self) -> None:
         self.read(thorough=True)
         self.read()

@@ -68,12 +68,17 @@ class Window:
 class Source(Protocol):
     name: str
     ticks_each_interval: bool  # False where the operating system samples for us
+    tick_share: float  # of one CPU: the most that ticks may cost
     knows_waits: bool  # run-queue waits and switches
 
     def begin(self) -> float:
         """Read the baseline, and return its time."""
 
-    def tick(self) -> None: ...
+    def tick(self, crowded: bool) -> None:
+        """Between windows. While `crowded`, every CPU is busy, and each microsecond is the workload's."""
+
+    @property
+    def has_arrivals(self) -> bool: ...
 
     def close_window(self, thorough: bool = False) -> Window: ...
 
