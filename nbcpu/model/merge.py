@@ -12,7 +12,7 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Library, Profile, Summary
 from nbcpu.model.settings import Settings
 
-_SUMMED = ("cpu_s", "user_s", "sys_s", "work_s", "spin_s", "runqueue_wait_s", "tail_cpu_s", "io_bytes")
+_SUMMED = ("cpu_s", "user_s", "sys_s", "work_s", "spin_s", "runqueue_wait_s", "tail_cpu_s", "io_bytes", "io_calls")
 _SUMMED_WHERE_PRESENT = ("gpu_wait_s", "throttled_s")  # None also where there is no GPU, or no quota
 _LARGEST = ("tail_s", "max_gap_s", "throttled_share")
 _BY_CLOCK = (
@@ -22,6 +22,10 @@ _BY_CLOCK = (
 _BY_START = (
     "By the hosts' own clocks these recordings do not overlap: they are different runs, or the clocks disagree. "
     "Each is drawn from its own start, so times cannot be compared across hosts."
+)
+_SAME_NAME = (
+    "Some hosts have the same name. If they are one machine, its CPUs are counted once for each, "
+    "and each sees the others' load as that of other processes."
 )
 
 
@@ -96,8 +100,9 @@ def _on_host(finding: Finding, host: str) -> Finding:
 
 
 def _repeats(profiles: Sequence[Profile]) -> list[str]:
-    repeated = any(profile in profiles[:index] for index, profile in enumerate(profiles))
-    return ["One recording was given more than once, and the totals count it each time."] * repeated
+    if any(profile in profiles[:index] for index, profile in enumerate(profiles)):
+        return ["One recording was given more than once, and the totals count it each time."]
+    return [_SAME_NAME] if len({profile.machine.host for profile in profiles}) < len(profiles) else []
 
 
 def _notices(parts: list[Profile]) -> list[str]:

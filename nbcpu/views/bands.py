@@ -17,10 +17,12 @@ from nbcpu.views.tables import owner_order, process_names
 from nbcpu.views.words import clean, count, percent, seconds, share
 
 LABEL_PX = 13  # the height that a label needs
-_LABEL_LENGTH = 26
+_LABEL_LENGTH = 29
 _MOST_NAMED_ROWS = 8  # of lines, and of marks
 _MOST_PROCESSES = 32
 _MOST_THREAD_ROWS = 256
+_QUIET_SHARE = 0.03  # a pool with less of the busiest pool's CPU time gets a single row
+_FAINTEST = 0.005  # a thread that never used this much of a core would have an empty row
 _MOST_POOL_LABELS = 24  # beyond it only processes are labelled
 
 
@@ -74,7 +76,9 @@ def _row_height(rows: int) -> int:
 
 
 def line_sources(profile: Profile) -> dict[int, str]:
-    return {line.line: clean(line.source.strip(), 80) for line in profile.lines if line.file is None}
+    """The source by line number: the cell's, or that of the file with a profiled block."""
+    own = [line for line in profile.lines if line.file is None] or profile.lines
+    return {line.line: clean(line.source.strip(), 80) for line in own}
 
 
 def lines_band(profile: Profile, timeline: Timeline) -> Band:
@@ -157,7 +161,10 @@ def threads_band(profile: Profile, timeline: Timeline) -> Band:
     bunch = 1
     while sum(math.ceil(len(tracks) / bunch) for tracks in pools.values()) > max(_MOST_THREAD_ROWS, len(pools)):
         bunch *= 2
-    sizes = {key: math.ceil(len(tracks) / bunch) for key, tracks in pools.items()}
+    used_s = {key: sum(sum(track.busy.values) for track in tracks) for key, tracks in pools.items()}
+    quiet_s = _QUIET_SHARE * max(used_s.values(), default=0)
+    bunches = {key: len(pools[key]) if used_s[key] < quiet_s else bunch for key in pools}
+    sizes = {key: math.ceil(len(tracks) / bunches[key]) for key, tracks in pools.items()}
     processes = Counter(process for (process, _), size in sizes.items() for _ in range(size))
     by_pool, rows = len(pools) <= _MOST_POOL_LABELS, []
     for (process, owner), tracks in pools.items():
@@ -165,8 +172,8 @@ def threads_band(profile: Profile, timeline: Timeline) -> Band:
         group = f"{prefix}{owner} ({len(tracks)})" if by_pool else process
         sharing = sizes[process, owner] if by_pool else processes[process]
         height = max(_row_height(sum(sizes.values())), math.ceil(LABEL_PX / sharing))
-        for first in range(0, len(tracks), bunch):
-            some = tracks[first : first + bunch]
+        for first in range(0, len(tracks), bunches[process, owner]):
+            some = tracks[first : first + bunches[process, owner]]
             threads = [profile.threads[track.thread] for track in some]
             label = prefix + _thread_label(threads[0], alone=len(tracks) == 1)
             detail = f"{clean(process, 60)}, {clean(owner, 30)}: {_thread_detail(threads)}"
@@ -191,6 +198,8 @@ def _thread_groups(profile: Profile, timeline: Timeline) -> dict[tuple[str, str]
     groups = defaultdict(list)
     for track in sorted(timeline.threads, key=position):
         thread = profile.threads[track.thread]
+        if thread.owner != "main" and max(track.busy.values, default=0) < _FAINTEST * timeline.step_s:
+            continue
         if thread.pid in shown:
             groups[names.get(thread.pid, f"pid {thread.pid}"), thread.owner].append(track)
         else:

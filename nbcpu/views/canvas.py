@@ -49,6 +49,11 @@ class Canvas:
     def text_width(self, text: str, size: int = 11) -> float:
         return self.draw.textlength(_drawable(text), _font(size))
 
+    def fitted(self, text: str, width: float) -> str:
+        while len(text) > 2 and self.text_width(text) > width:
+            text = text[:-2] + "…"
+        return text
+
     def text(self, x: float, middle: float, text: str, align: float = 0.0, size: int = 11) -> float:
         """Writes with `align` of the text's width left of x, and returns where it ends."""
         width = self.text_width(text, size)

@@ -80,7 +80,7 @@ class _ScenePainter:
     def _label_band(self, band: Band) -> tuple[Band, int, tuple[Image.Image, Image.Image]]:
         top = self._heading(band.kind, band.height)
         for middle, label in band.labels:
-            self.canvas.text(_LEFT - 6, top + middle, label, align=1)
+            self.canvas.text(_LEFT - 6, top + middle, self.canvas.fitted(label, _LEFT - 8), align=1)
         return band, top, self.scene.layers(band, self.right - self.left)
 
     def _label_total(self) -> int:

@@ -23,7 +23,8 @@ from nbcpu.views.verdict import hosts_of, is_brief, is_estimated
 from nbcpu.views.words import clean
 
 # The scheduler accounts in ticks of up to 10 ms, so finer detail is noise. Others' load is a difference of two
-# such accounts, and noisier.
+# such accounts, and noisier. perf's samples have exact times, and need only be a few to a window.
+_SMOOTH_SAMPLED_S = 0.01
 _SMOOTH_S = 0.02
 _SMOOTH_OTHERS_S = 0.06
 
@@ -63,10 +64,15 @@ class Scene:
         start_s = self.offset_s + self.profile.summary.wall_s
         return start_s if self.profile.summary.tail_s and self.end_s - start_s > self.timeline.step_s else None
 
+    @property
+    def window_s(self) -> float:
+        return _SMOOTH_SAMPLED_S if self.profile.sources == "perf" else _SMOOTH_S
+
     def stack(self) -> list[list[float]]:
         """Cores in use for work, spin and system, bin by bin."""
         line = self.timeline
-        return [_rates(series, line) for series in (line.work, line.spin, line.system)]
+        layers = [_rates(series, line, self.window_s) for series in (line.work, line.spin, line.system)]
+        return _within(layers, max(1, len(self.profile.machine.cpus)))
 
     def ceiling(self, stack: list[list[float]]) -> float:
         """The top of the plot of totals: the allowed cores, unless that would flatten a small load."""
@@ -98,8 +104,8 @@ class Scene:
     def layers(self, band: Band, columns: int) -> tuple[Image.Image, Image.Image]:
         """The band's two quantities in percent, a pixel a row and at most `columns` wide."""
         exact = band.kind in ("lines", "marks")
-        first = self._percent([(row.first, row.members) for row in band.rows], columns, 0 if exact else _SMOOTH_S)
-        window_s = _SMOOTH_OTHERS_S if band.kind == "cores" else _SMOOTH_S
+        first = self._percent([(row.first, row.members) for row in band.rows], columns, 0 if exact else self.window_s)
+        window_s = _SMOOTH_OTHERS_S if band.kind == "cores" else self.window_s
         second = self._percent([(row.second, row.members) for row in band.rows], columns, window_s)
         return (ImageChops.subtract(first, second) if band.kind == "threads" else first), second
 
@@ -149,10 +155,10 @@ def _sum(series: Sequence[Series], length: int) -> array[float]:
     return values
 
 
-def _rates(series: Series, timeline: Timeline) -> list[float]:
+def _rates(series: Series, timeline: Timeline, window_s: float) -> list[float]:
     """Cores in use, as the mean over a window around each bin."""
     values = [max(value, 0.0) / timeline.step_s for value in series.dense(timeline.length)]
-    reach = _SMOOTH_S / timeline.step_s / 2
+    reach = window_s / timeline.step_s / 2
     if reach <= 0.5:
         return values
     sums = list(itertools.accumulate(values, initial=0.0))
@@ -163,3 +169,15 @@ def _rates(series: Series, timeline: Timeline) -> list[float]:
 
     windows = ((max(0.0, at + 0.5 - reach), min(len(values), at + 0.5 + reach)) for at in range(len(values)))
     return [max(0.0, until(end) - until(start)) / (end - start) for start, end in windows]
+
+
+def _within(layers: list[list[float]], cpus: int) -> list[list[float]]:
+    """A bin that holds more than the CPUs can do was accounted late: its excess moves to the bins before it."""
+    excess = [0.0] * len(layers)
+    for index in reversed(range(len(layers[0]))):
+        wanted = [layer[index] + more for layer, more in zip(layers, excess, strict=True)]
+        fitting = cpus / max(cpus, sum(wanted))
+        excess = [cores * (1 - fitting) for cores in wanted]
+        for layer, cores in zip(layers, wanted, strict=True):
+            layer[index] = cores * fitting
+    return layers

@@ -92,10 +92,10 @@ def hosts_table(profile: Profile) -> Table:
     return Table("Hosts", ["host", "wall", "CPU", "cores used", "spin", "command"], "tnnnnc", rows)
 
 
-def _tally(words: Iterable[str]) -> str:
+def _tally(words: Iterable[str], most: int) -> str:
     common = Counter(words).most_common()
-    shown = [word if uses == 1 else f"{word} ({uses})" for word, uses in common[:4]]
-    return ", ".join(shown + ["…"] * (len(common) > 4))
+    shown = [word if uses == 1 else f"{word} ({uses})" for word, uses in common[:most]]
+    return ", ".join(shown + ["…"] * (len(common) > most))
 
 
 def _masks(threads: Sequence[Thread]) -> str:
@@ -127,7 +127,7 @@ def threads_table(profile: Profile) -> Table:
         threads = groups[key]
         rows.append(
             [
-                places.get(key[:2], f"pid {key[1]}"),
+                places.get(key[:2], threads[0].name if threads[0].tid is None else f"pid {key[1]}"),
                 key[2],
                 _members(threads),
                 seconds(total(thread.cpu_s for thread in threads)),
@@ -145,7 +145,13 @@ def owners_table(threads: Sequence[Thread]) -> Table:
     """What these threads are: every live one, by owner."""
     groups = _by_owner(threads)
     rows = [
-        [key[2], _members(group), seconds(total(t.cpu_s for t in group)), _masks(group), _tally(t.name for t in group)]
+        [
+            key[2],
+            _members(group),
+            seconds(total(t.cpu_s for t in group)),
+            _masks(group),
+            _tally((t.name for t in group), 12),
+        ]
         for key, group in sorted(groups.items(), key=lambda item: owner_order(item[0][2]))
     ]
     return Table(f"Threads ({len(threads)})", ["owner", "threads", "CPU so far", "may run on", "names"], "tnntw", rows)
@@ -183,7 +189,7 @@ def pools_table(pools: Sequence[Pool], places: dict[tuple[str, int], str] | None
         name = f"{_library(pool)} ({'/'.join(folder)})" if folder else _library(pool)
         cells = (name, known(pool.threads), _waiting(pool), known(pool.binding), _sources(pool))
         alike[cells].append((places or {}).get((pool.host, pool.pid), f"pid {pool.pid}"))
-    rows = [[*cells, _tally(users) if places else ""] for cells, users in alike.items()]
+    rows = [[*cells, _tally(users, 4) if places else ""] for cells, users in alike.items()]
     return Table("Pools", ["pool", "threads", "wait policy", "binding", "set by", "in"], "tnttww", rows)
 
 

@@ -14,10 +14,11 @@ from nbcpu.views import tables, verdict
 from nbcpu.views.comparisons import Runs, runs_of, runs_table, trials_table
 from nbcpu.views.recipe import recipe_blocks
 from nbcpu.views.terminal import Terminal, level
-from nbcpu.views.words import clean, evidence_label, percent, settings_label, share
+from nbcpu.views.words import UNKNOWN, clean, evidence_label, percent, settings_flags, share
 
 _MOST_LONG_BARS = 32  # beyond it a core's bar is one character
 _CORES_A_LINE = 32
+_TRYING = {"cell": "%%cpuprofile {}", "command": "nbcpu run {} -- ..."}
 
 
 def profile_text(record: Profile, *, color: bool = False, width: int = 100, lead_with_threads: bool = False) -> str:
@@ -29,7 +30,7 @@ def profile_text(record: Profile, *, color: bool = False, width: int = 100, lead
     if lead_with_threads:
         use = tables.pool_use_table(record)
         sections = [out.table(use) or out.paragraph(use.note), threads, *sections]
-    sections += [_finding(out, finding) for finding in record.findings]
+    sections += [_finding(out, finding, record.kind) for finding in record.findings]
     if not verdict.is_brief(record):
         sections.append(out.table(tables.hosts_table(record)))
         sections += [_cores(out, host, named=bool(record.parts)) for host in verdict.hosts_of(record)]
@@ -37,7 +38,8 @@ def profile_text(record: Profile, *, color: bool = False, width: int = 100, lead
         if not lead_with_threads:
             sections.append(threads)
         if record.kind != "cell" or any(finding.severity == "problem" for finding in record.findings):
-            sections += [out.table(tables.profile_pools_table(record)), _libraries(out, record)]
+            pools = tables.without(tables.profile_pools_table(record), ["set by"])
+            sections += [out.table(pools), _libraries(out, record)]
     return _join([*sections, _notices(out, record.notices)])
 
 
@@ -78,18 +80,19 @@ def _join(sections: Iterable[list[str]]) -> str:
 
 
 def _opening(out: Terminal, said: verdict.Verdict, figures: list[verdict.Figure]) -> list[str]:
-    summary = " · ".join(f"{figure.value} {figure.label}" for figure in figures)
+    summary = " · ".join(f"{f.label}: {UNKNOWN}" if f.value == UNKNOWN else f"{f.value} {f.label}" for f in figures)
     return out.paragraph(said.sentence, said.severity) + out.paragraph(summary)
 
 
-def _finding(out: Terminal, finding: Finding) -> list[str]:
+def _finding(out: Terminal, finding: Finding, kind: str = "") -> list[str]:
     name = "/".join(filter(None, [finding.code, finding.cause]))
     lines = out.paragraph(f"{finding.severity}[{name}]", "problem" if finding.severity == "problem" else "note")
     lines += out.paragraph(finding.message, first="  ")
     lines += out.paragraph(evidence_label(finding.evidence, finding.cost_s), "dim", "  evidence: ")
     lines += out.paragraph(finding.fix.text, first="  fix: ")
-    if finding.fix.settings is not None:
-        lines += out.paragraph(settings_label(finding.fix.settings, ""), first="  try: ")
+    settings = finding.fix.settings
+    if kind in _TRYING and settings and (flags := settings_flags(settings, with_env=kind == "cell")):
+        lines += out.paragraph(_TRYING[kind].format(flags), first="  try: ")
     return lines
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from typing import Any
 
 from nbcpu.model.settings import Settings
@@ -75,12 +76,27 @@ def settings_label(settings: Settings, empty: str = "current settings") -> str:
     if settings.wait is not None:
         parts.append("default wait" if settings.wait == "default" else settings.wait)
     if settings.affinity is not None:
-        parts.append(f"CPUs {settings.affinity}")
+        parts.append(f"{settings.affinity} CPUs" if settings.affinity.isalpha() else f"on {_place(settings.affinity)}")
     parts += [f"no {name}" if value is None else f"{name}={value}" for name, value in settings.env.items()]
     parts += [f"{name}={value!r}" for name, value in settings.params.items()]
     if settings.jobs != 1:
         parts.append(count(settings.jobs, "job"))
     return clean(", ".join(parts)) or empty
+
+
+def _place(affinity: str) -> str:
+    if affinity.startswith("node:"):
+        return affinity.replace(":", " ")
+    return f"CPU {affinity}" if affinity.isdigit() else f"CPUs {affinity}"
+
+
+def settings_flags(settings: Settings, with_env: bool) -> str:
+    """The flags that ask for these settings. Only the magics have flags for the environment."""
+    named = {"--threads": settings.threads, "--wait": settings.wait, "--affinity": settings.affinity}
+    words = [word for flag, value in named.items() if value is not None for word in (flag, str(value))]
+    for name, value in settings.env.items():
+        words += ["--unset", name] if value is None else ["--env", f"{name}={value}"]
+    return "" if settings.env and not with_env else shlex.join(words)
 
 
 def evidence_label(evidence: dict[str, Any], cost_s: float | None) -> str:
@@ -94,7 +110,7 @@ def _fact(name: str, value: Any) -> str:
     measured = isinstance(value, int | float) and not isinstance(value, bool)
     if measured and name.endswith("_s") and not name.endswith("_per_s"):
         return f"{name[:-2].replace('_', ' ')} {seconds(value)}"
-    shown = percent(value) if measured and name.endswith("share") else _value(value)
+    shown = percent(value) if measured and "share" in name.split("_") else _value(value)
     return f"{name if name.isupper() else name.replace('_', ' ')} {shown}"
 
 

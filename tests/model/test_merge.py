@@ -42,6 +42,7 @@ def test_recordings_that_do_not_overlap_start_together_and_say_so():
     assert "do not overlap" in merged.notices[0]
 
 
-def test_a_recording_given_twice_is_pointed_out():
+def test_a_recording_or_a_host_name_given_twice_is_pointed_out():
     assert "more than once" in merge([built.profile(), built.profile()]).notices[1]
+    assert "same name" in merge([built.profile(), built.profile(4)]).notices[1]
     assert len(merge([built.profile(host="a"), built.profile(host="b")]).notices) == 1

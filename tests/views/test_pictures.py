@@ -36,10 +36,27 @@ def pixels(png, colour):
 
 
 def test_smoothing_keeps_the_totals():
-    record = built.profile()
+    record = built.profile(sources="procfs")
     (scene,) = scenes_of(record)
     drawn_s = sum(map(sum, scene.stack())) * record.timeline.step_s
     assert drawn_s == pytest.approx(record.summary.cpu_s + record.summary.tail_cpu_s, rel=0.01)
+
+
+def test_time_that_was_accounted_late_is_not_drawn_above_the_number_of_cpus():
+    record = built.profile(bins=10, spinning=False)
+    timeline = dataclasses.replace(record.timeline, work=built.series([0, 0, 0, 0.05]), system=built.series([]))
+    (scene,) = scenes_of(dataclasses.replace(record, timeline=timeline))
+    assert scene.stack()[0][:5] == pytest.approx([0, 1, 2, 2, 0], abs=1e-4)
+
+
+def test_a_quiet_pool_takes_one_row():
+    record = built.profile(8, 8, spinning=False)
+    main, *workers = record.timeline.threads
+    tracks = (main, *(dataclasses.replace(track, busy=built.series([1e-4])) for track in workers))
+    _, band = band_of(
+        dataclasses.replace(record, timeline=dataclasses.replace(record.timeline, threads=tracks)), "threads"
+    )
+    assert [row.label for row in band.rows] == ["main", "openmp (7)"]
 
 
 def test_cores_are_grouped_by_socket_with_hardware_threads_side_by_side():

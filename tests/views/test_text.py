@@ -40,6 +40,8 @@ def test_a_report_has_the_figures_the_finding_and_its_fix():
     assert "2.00 s wall time · 1.5 of 2 cores used · 50% wasted in spin · 10% system time" in text
     assert "problem[spin-wait]" in text
     assert "OMP_WAIT_POLICY=PASSIVE" in text
+    assert "try: %%cpuprofile --wait passive" in text
+    assert "try: nbcpu run --wait passive -- ..." in profile_text(built.profile(kind="command"))
 
 
 def test_a_core_s_bar_tells_own_load_from_others():
@@ -70,9 +72,15 @@ def test_an_empty_cell_has_no_rates():
 
 def test_what_was_not_measured_is_unknown_and_not_healthy():
     text = profile_text(Profile(Summary(2.0), built.machine(), notices=("The sampler was killed.",)))
-    assert "unknown cores used · unknown wasted in spin · unknown system time" in text
+    assert "cores used: unknown · wasted in spin: unknown · system time: unknown" in text
     assert "Healthy" not in text
     assert "notice: The sampler was killed." in text
+
+
+def test_a_cell_whose_spin_cannot_be_seen_is_not_called_healthy():
+    text = profile_text(built.with_summary(built.profile(spinning=False), spin_s=None, work_s=None, spin_method=None))
+    assert "No problem was found, but spin cannot be told from work here." in flowing(text)
+    assert "Healthy" not in text
 
 
 def test_an_estimate_is_labelled():
