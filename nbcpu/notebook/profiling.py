@@ -39,9 +39,6 @@ async def perform(call: Call) -> None:
         call.end(recorded.ending)
         return
     call.keep(recorded.profile)
-    for line in recorded.changes:
-        if line.startswith("Could not"):
-            call.tell(line)
     call.end(recorded.ending)
     for failure in recorded.failures:
         call.warn(failure)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbcpu.api.profiling import Cell, Profile, Recording
 from nbcpu.api.threads import limited
@@ -18,7 +18,6 @@ from nbcpu.notebook.interrupts import InterruptHold
 class Recorded:
     ending: Ending = field(default_factory=lambda: Ending(error=KeyboardInterrupt()))  # until the code has run
     profile: Profile | None = None
-    changes: tuple[str, ...] = ()  # what was set for this run, and what could not be
     failures: list[str] = field(default_factory=list)  # of ours; the code ran regardless
     interrupted: bool = False  # while nbcpu was starting or stopping
     forked: bool = False  # this process is a child that ran on past the end of the code
@@ -28,8 +27,8 @@ async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) ->
     """Raises only where the settings cannot be applied, and then before the code runs."""
     result, pid = Recorded(), os.getpid()
     with InterruptHold() as hold, contextlib.ExitStack() as restore:
-        if settings.threads or settings.affinity:
-            result.changes = tuple(restore.enter_context(limited(settings.threads, settings.affinity)))
+        changes = restore.enter_context(limited(settings.threads, settings.affinity))
+        not_set = tuple(line for line in changes if line.startswith("Could not"))
         recording = Recording(interval_s, Cell(cell.filename, cell.source), "cell")
         started = _attempt(recording.start, "the recording could not start", result)
         if not hold.arrived:
@@ -38,7 +37,8 @@ async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) ->
             return Recorded(result.ending, forked=True)
 
         def stop() -> None:
-            result.profile = recording.stop(result.ending.outcome)
+            record = recording.stop(result.ending.outcome)._record
+            result.profile = Profile(replace(record, notices=not_set + record.notices))
 
         if started:
             _attempt(stop, "the recording failed", result)

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from nbcpu.notebook.widgets.panel import Panel
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+# In its place, a reopened notebook would say "Error displaying widget".
+_HIDE_DEAD_WIDGET = """<style>
+.jp-OutputArea-child:has([data-mime-type$="widget-view+json"]):not(:has(.nbcpu-panel)):has(+ * .%s) { display: none }
+</style>"""
 
 
 def view_mode(call: Call) -> str:
@@ -83,7 +87,7 @@ def publish_still(still: dict[str, str], behind: Panel | None) -> None:
     if behind:
         name = f"nbcpu-still-{uuid.uuid4().hex[:12]}"
         behind.hide(name)
-        still = still | {"text/html": f'<div class="{name}">{still["text/html"]}</div>'}
+        still = still | {"text/html": f'<div class="{name}">{_HIDE_DEAD_WIDGET % name}{still["text/html"]}</div>'}
     publish_display_data(still)
 
 

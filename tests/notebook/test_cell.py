@@ -82,7 +82,7 @@ def test_an_error_leaves_the_traceback_and_the_profile(kernel, ending, name):
     assert kernel.value("[p.summary.outcome, p.summary.wall_s >= 0.05]") == ["error", True]
 
 
-@pytest.mark.parametrize("wait", ["time.sleep(60)", "await asyncio.sleep(60)"])
+@pytest.mark.parametrize("wait", ["time.sleep(60)", "[await asyncio.sleep(0.05) for _ in range(999)]"])
 def test_interrupt_leaves_the_traceback_and_the_profile(kernel, wait):
     run = kernel.start(f"%%cpuprofile -o p\nimport asyncio\nprint('now', flush=True); {wait}")
     kernel.until(lambda: run.stdout)

@@ -74,7 +74,7 @@ def test_a_terminal_gets_the_text_report(tmp_path):
     script = f"for cell in {cells!r}: get_ipython().run_cell(cell)"
     command = [sys.executable, "-m", "IPython", "--no-banner", "-c", script]
     shown = subprocess.run(command, env=os.environ | {"IPYTHONDIR": str(tmp_path)}, capture_output=True, text=True)
-    for expected in ("mine", "49999995000000", "wall time", f"CPU {ALLOWED[0]}", "main", "ZeroDivisionError"):
+    for expected in ("mine", "49999995000000", "wall time", "█", "main", "ZeroDivisionError"):
         assert expected in shown.stdout
     assert "VBox" not in shown.stdout
     assert shown.stderr == ""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ipywidgets
@@ -19,14 +21,17 @@ if TYPE_CHECKING:
     from nbcpu.api.rerun import Progress
 
 _MOST_OUTPUT = 8000  # characters; the end of a re-run's output is kept
+_COUNT_S = 1.0
 _REDRAW_S = 0.5  # output is drawn no more often, since drawing runs beside the re-run
 
 
 class Activity:
     def __init__(self, jobs: Jobs) -> None:
         self.buttons: list[ipywidgets.Button] = []  # those that start a job
+        self.after_job: Callable[[], None] = lambda: None
         self._jobs = jobs
         self._job: Job | None = None
+        self._stop_counting = threading.Event()
         self._printed, self._printed_at = "", 0.0
         self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "180px", "flex": "none"})
         self._doing = ipywidgets.HTML(layout={"margin": "2px 8px"})
@@ -58,6 +63,7 @@ class Activity:
             self.explain(error)
             if error and on_error:
                 on_error(error)
+            self.after_job()
             self._enable(True)
 
         if self._job is None:
@@ -65,7 +71,7 @@ class Activity:
             self._enable(False)
             self.clear()
             set_visible(self._cancel, False)
-            self.show_progress(doing)
+            self.start_progress(doing)
             self._jobs.submit(self._job)
 
     def cancel(self) -> None:
@@ -73,15 +79,38 @@ class Activity:
             job.cancel.set()
             self._doing.value = label("Cancelling…")
 
-    def show_progress(self, doing: str, fraction: float | None = None) -> None:
-        self._doing.value = label(doing)
-        self._bar.value = fraction or 0
+    def start_progress(self, doing: str) -> None:
+        self._show_progress(doing)
         set_visible(self._progress, True)
 
+    def _show_progress(self, doing: str, fraction: float | None = None) -> None:
+        self._doing.value = label(doing)
+        self._bar.value = fraction or 0
+
     def follow(self, progress: Progress, before: str = "") -> None:
-        self.show_progress(before + progress_line(progress), progress.fraction)
+        self._show_progress(before + progress_line(progress), progress.fraction)
+
+    def count_down(self, progress: Progress, before: str) -> None:
+        """As `follow`, and on from there by the clock: a run says nothing until it ends."""
+        self._stop_counting.set()
+        self._stop_counting = stop = threading.Event()
+        self.follow(progress, before)
+
+        def count(expected_s: float, start: float) -> None:
+            began = time.monotonic()
+            while not stop.wait(_COUNT_S):
+                left_s = expected_s - (time.monotonic() - began)
+                if left_s <= 0:
+                    self._show_progress(before + progress.message, self._bar.value)
+                    return
+                self.follow(replace(progress, fraction=1 - (1 - start) * left_s / expected_s, left_s=left_s), before)
+
+        if progress.left_s:
+            arguments = progress.left_s, progress.fraction or 0.0
+            threading.Thread(target=count, args=arguments, name="nbcpu-progress", daemon=True).start()
 
     def stop_progress(self) -> None:
+        self._stop_counting.set()
         set_visible(self._progress, False)
 
     def clear(self) -> None:

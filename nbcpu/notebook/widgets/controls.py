@@ -65,6 +65,7 @@ class Controls:
         for name, control in {"threads": self._threads, "wait": self._wait, "affinity": self._affinity}.items():
             control.observe(lambda change, name=name: self._touch(name, change.new), "value")
         self.box = row(self._threads, self._wait, self._affinity, self._variables)
+        self.box.layout.margin = "10px 0 4px"
 
     def read(self) -> Settings:
         """Raises BadValueError for an affinity that cannot be read."""

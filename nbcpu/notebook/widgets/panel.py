@@ -16,6 +16,8 @@ _STYLE = """
 .nbcpu-panel .widget-html { margin-top: 0; margin-bottom: 0 }
 .nbcpu-panel, .nbcpu-panel .widget-box { overflow: visible }
 .nbcpu-panel .jupyter-button { border-radius: 3px }
+.nbcpu-panel .widget-toggle-buttons { display: flex; align-items: center }
+.nbcpu-panel .widget-toggle-buttons > .widget-label { flex: none; margin: 0 8px 0 0 }
 """
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -65,7 +64,7 @@ class ProfilePanel(Panel):
     def _draw(self, run: Run) -> None:
         record = run.profile
         opening = html.pool_use_html(record) if self._lead else ""
-        name = html.message_html(f"Showing: {run.label}") if run.name != "First run" else ""
+        name = html.message_html(f"Showing {run.label}") if run.name != "First run" else ""
         self._verdict.value = html.joined(name, opening, html.verdict_html(record))
         replace_children(self._findings, [self._finding(run, finding) for finding in record.findings])
         self._plots.value = plots.profile_frame(record, self._inline)
@@ -76,8 +75,16 @@ class ProfilePanel(Panel):
         fix = finding.fix.settings
         if fix is None or not self._can_rerun:
             return text
-        action = functools.partial(self._try, run, fix)
-        return row(text, button("Try it", f"Re-run a copy with {settings_label(fix)}", action, main=True))
+
+        def try_it() -> None:
+            if not self.activity.busy:
+                # The progress bar is under the plots, and may be off the screen.
+                trier.description = "Running…"
+                self.activity.after_job = lambda: trier.set_trait("description", "Try it")
+                self._try(run, fix)
+
+        trier = button("Try it", f"Re-run a copy with {settings_label(fix)}", try_it, main=True)
+        return row(text, trier)
 
     def _choose(self, run: Run) -> None:
         self._draw(run)
@@ -89,11 +96,10 @@ class ProfilePanel(Panel):
             self.live.jobs.submit(Job(lambda: self._reruns.prepare(self._controls.read()), lambda error: None))
 
     def _try(self, run: Run, fix: Settings) -> None:
-        if not self.activity.busy:
-            named = {name: value for name in ("threads", "wait", "affinity") if (value := getattr(fix, name))}
-            asked = dataclasses.replace(run.asked, env=run.asked.env | fix.env, **named)
-            self._controls.show(asked, run.profile.settings)
-            self._rerun()
+        named = {name: value for name in ("threads", "wait", "affinity") if (value := getattr(fix, name))}
+        asked = dataclasses.replace(run.asked, env=run.asked.env | fix.env, **named)
+        self._controls.show(asked, run.profile.settings)
+        self._rerun()
 
     def _rerun(self) -> None:
         self._start_on_copy("Copying the cell's inputs", lambda: self._reruns.begin(self._controls.read()), self._rerun)

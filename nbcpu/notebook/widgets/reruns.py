@@ -41,11 +41,13 @@ class Run:
 class Reruns:
     """Only runs of one copy are compared, so each copy begins with a baseline: the first run's settings, again."""
 
-    def __init__(self, live: Live, cell: UserCell, first: Run, activity: Activity, on_run: Callable[[Run], None]):
+    def __init__(
+        self, live: Live, cell: UserCell, first: Run, activity: Activity, on_runs: Callable[[list[Run]], None]
+    ) -> None:
         self.first = first
         self.baseline: Run | None = None
         self.allow_writes = False
-        self._live, self._cell, self._activity, self._on_run = live, cell, activity, on_run
+        self._live, self._cell, self._activity, self._on_runs = live, cell, activity, on_runs
         self._copy: CellCopy | None = None
         self._count = 0
 
@@ -71,12 +73,23 @@ class Reruns:
         copy.take()
 
         def wait(cancel: threading.Event) -> None:
-            had_baseline = self.baseline is not None
-            if not had_baseline:
-                self.baseline = Run(BASELINE, self.first.asked, self._run(copy, self.first.asked, BASELINE, cancel))
-                self._on_run(self.baseline)
-            if had_baseline or asked != self.first.asked:
-                self._add("Run", asked, self._run(copy, asked, f"Run {self._count + 1}", cancel))
+            from nbcpu.api.rerun import RerunError
+
+            done = []  # drawn together at the end: a browser on this machine would draw beside the second run
+            try:
+                if self.baseline is None:
+                    profile = self._run(copy, self.first.asked, BASELINE, cancel)
+                    self.baseline = Run(BASELINE, self.first.asked, profile)
+                    done.append(self.baseline)
+                if not done or asked != self.first.asked:
+                    done.append(self._number("Run", asked, self._run(copy, asked, f"Run {self._count + 1}", cancel)))
+            except RerunError as error:
+                if error.profile and self.baseline:
+                    done.append(self._number("Run", asked, error.profile._record))
+                raise
+            finally:
+                if done:
+                    self._on_runs(done)
 
         return wait
 
@@ -85,10 +98,10 @@ class Reruns:
         with capture_output() as captured:
             recorded = run_to_end(run_recorded(self._cell, live, self.first.profile.interval_s))
         self._activity.print(captured.stdout + captured.stderr)
-        for line in (*recorded.failures, *(line for line in recorded.changes if line.startswith("Could not"))):
+        for line in recorded.failures:
             self._activity.say(line, problem=True)
         if recorded.profile:
-            self._add("In place", live, recorded.profile._record)
+            self._on_runs([self._number("In place", live, recorded.profile._record)])
         if recorded.ending.outcome == "interrupted":
             raise KeyboardInterrupt
         if error := recorded.ending.error:
@@ -110,12 +123,12 @@ class Reruns:
         record: Profile = copy.run(
             asked,
             interval_s=self.first.profile.interval_s,
-            on_progress=lambda progress: self._activity.follow(progress, f"{name}: "),
+            on_progress=lambda progress: self._activity.count_down(progress, f"{name}: "),
             on_output=lambda _, text: self._activity.print(text),
             cancel=cancel,
         )._record
         return record
 
-    def _add(self, kind: str, asked: Settings, profile: Profile) -> None:
+    def _number(self, kind: str, asked: Settings, profile: Profile) -> Run:
         self._count += 1
-        self._on_run(Run(f"{kind} {self._count}", asked, profile))
+        return Run(f"{kind} {self._count}", asked, profile)

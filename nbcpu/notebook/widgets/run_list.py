@@ -9,7 +9,7 @@ import ipywidgets
 
 from nbcpu.notebook.widgets.parts import set_visible
 from nbcpu.notebook.widgets.reruns import BASELINE, Run
-from nbcpu.views.html import runs_html
+from nbcpu.views.html import joined, message_html, runs_html
 
 MOST_RUNS = 16
 
@@ -26,13 +26,13 @@ class RunList:
         self.box = ipywidgets.VBox([self._table, self._chooser])
         set_visible(self.box, False)
 
-    def add(self, run: Run) -> None:
-        if run.name == BASELINE:
+    def add(self, runs: list[Run]) -> None:
+        if runs[0].name == BASELINE:
             del self._runs[1:]  # they ran on another copy
         elif len(self._runs) >= MOST_RUNS:
             del self._runs[2]
-        self._runs.append(run)
-        self._choose(run)
+        self._runs += runs
+        self._choose(runs[-1])
         self._filling = True
         try:
             self._chooser.options = [other.name for other in self._runs]
@@ -49,4 +49,8 @@ class RunList:
         self._on_choice(run)
         baseline = next((other for other in self._runs if other.name == BASELINE), None)
         rows = [(other.name, other.profile) for other in self._runs]
-        self._table.value = runs_html(rows, self._runs.index(baseline) if baseline else 0, self._runs.index(run))
+        table = runs_html(rows, self._runs.index(baseline) if baseline else 0, self._runs.index(run))
+        # What is amiss with the baseline bears on every comparison, whichever run is shown.
+        said = {*self._runs[0].profile.notices, *(run.profile.notices if run is not baseline else ())}
+        remarks = [notice for notice in baseline.profile.notices if notice not in said] if baseline else []
+        self._table.value = joined(table, message_html("\n".join(remarks)))

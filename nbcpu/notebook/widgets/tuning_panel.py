@@ -26,9 +26,9 @@ class TuningResult:
         self._inline = inline
         self._activity = Activity(live.jobs)
         self._verdict, self._plots, self._table = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
-        self._buttons, self._recipe = row(), ipywidgets.HTML()
+        self._buttons, self._recipe, self._profiles = row(), ipywidgets.HTML(), ipywidgets.HTML()
         parts = [self._verdict, self._plots, self._table, self._buttons, self._activity.box, self._recipe]
-        self.box = ipywidgets.VBox(parts, layout={"margin": "8px 0 0"})
+        self.box = ipywidgets.VBox([*parts, self._profiles], layout={"margin": "8px 0 0"})
 
     def show_rows(self, record: Tuning | None) -> None:
         if record:
@@ -37,7 +37,8 @@ class TuningResult:
     def finish(self, record: Tuning) -> None:
         self._verdict.value = html.tuning_verdict_html(record)
         self._plots.value = plots.tuning_frame(record, self._inline)
-        self._table.value = html.joined(html.trials_html(record), plots.comparison_html(record, self._inline))
+        self._table.value = html.trials_html(record)
+        self._profiles.value = plots.comparison_html(record, self._inline)
         if not record.improved:
             return
         self._recipe.value = html.recipe_html(record.recipe)
@@ -72,7 +73,7 @@ class TuningPanel(Panel):
     def __init__(self, shell: Any, *, inline: bool) -> None:
         super().__init__(shell)
         self._result = TuningResult(self.live, inline=inline)
-        self.activity.show_progress("Copying the cell's inputs")
+        self.activity.start_progress("Copying the cell's inputs")
         self.activity.say("Interrupt the kernel to stop. The results so far are kept.")
         self.fill(self.activity.box, self._result.box, shared_plots=not inline)
 

@@ -1,0 +1,136 @@
+"""The views in real JupyterLab and Notebook 7, offline."""
+
+import json
+import os
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.notebook.jupyter import expect_plots, press, serve, slide_to_one
+
+pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a pool needs two CPUs to spin")
+
+SET_UP = """%load_ext nbcpu
+import os, time, torch
+model = torch.nn.Linear(1024, 1024)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+model(torch.randn(8, 1024)).sum().backward()
+steps, kernel_pid = 0, os.getpid()"""
+STEP_AND_SLEEP = """%%cpuprofile
+for _ in range(150):
+    optimizer.step()
+    steps += 1
+    time.sleep(0.01)"""
+STATE = "print(steps, model.weight.sum().item(), torch.get_num_threads())"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("jupyter")) as server:
+        yield server
+
+
+def printed(cell):
+    output = cell.locator(".jp-OutputArea-output")
+    expect(output).not_to_be_empty()
+    return output.inner_text().split()
+
+
+def row_of(cell, run):
+    row = cell.locator("tr", has=cell.page.get_by_role("cell", name=run, exact=True))
+    expect(row).to_be_visible()
+    expect(cell.get_by_role("button", name="Re-run")).to_be_enabled()
+    return row
+
+
+def cpu_seconds(row):
+    figure, unit = re.findall(r"([\d.]+) (m?s)\b", row.inner_text())[1]
+    return float(figure) / (1000 if unit == "ms" else 1)
+
+
+@pytest.mark.parametrize("front_end", ["lab", "notebook"])
+def test_a_cell_is_plotted_and_rerun_under_other_settings(server, front_end):
+    pytest.importorskip("torch")
+    with server.open([SET_UP, STEP_AND_SLEEP, STATE, STATE], front_end=front_end) as notebook:
+        notebook.run(0)
+        cell = notebook.run(1)
+        expect_plots(cell)
+        expect(cell.locator("[class^=nbcpu-still]")).to_be_hidden()
+        before = printed(notebook.run(2))
+
+        cell.get_by_label("Wait policy").select_option("passive")
+        press(cell, "Re-run")
+        passive = row_of(cell, "Run 1")
+        expect(passive).to_contain_text("passive")
+        assert cpu_seconds(passive) < cpu_seconds(row_of(cell, "Baseline")) / 2
+
+        slide_to_one(cell)
+        press(cell, "Re-run")
+        expect(row_of(cell, "Run 2")).to_contain_text("1 thread,")
+        expect_plots(cell)
+
+        press(cell, "Baseline")
+        expect(cell).to_contain_text("Showing Baseline")
+        press(cell, "Try it")
+        assert cpu_seconds(row_of(cell, "Run 3")) < cpu_seconds(row_of(cell, "Baseline")) / 2
+
+        assert printed(notebook.run(3)) == before
+        assert (notebook.errors, notebook.outside) == ([], [])
+
+
+def test_cancel_tune_and_apply(server):
+    set_up = (
+        "%load_ext nbcpu\nimport os, time, numpy, threadpoolctl\na, kernel_pid = numpy.ones((300, 300)), os.getpid()"
+    )
+    endless = "%%cpuprofile\ntime.sleep(0.1 if os.getpid() == kernel_pid else 1000)"
+    spinning = "%%cpuprofile\nfor _ in range(8):\n    a @ a\n    time.sleep(0.03)"
+    size = "print(threadpoolctl.threadpool_info()[0]['num_threads'])"
+    with server.open([set_up, endless, spinning, size]) as notebook:
+        notebook.run(0)
+        cell = notebook.run(1)
+        press(cell, "Re-run")
+        expect(cell).to_contain_text("Running the cell")
+        press(cell, "Cancel")
+        expect(cell).to_contain_text("Cancelled.")
+
+        cell = notebook.run(2)
+        press(cell, "Tune")
+        expect(cell).to_contain_text("s left")
+        expect(cell.get_by_role("button", name="Apply best")).to_be_visible(timeout=180_000)
+        expect(cell).to_contain_text("Recipe")
+
+        slide_to_one(cell)
+        press(cell, "Apply")
+        expect(cell).to_contain_text("Set to 1 thread")
+        assert printed(notebook.run(3)) == ["1"]
+        assert (notebook.errors, notebook.outside) == ([], [])
+
+
+def test_the_slider_of_threads_sets_the_kernel(server):
+    size = "print(threadpoolctl.threadpool_info()[0]['num_threads'])"
+    with server.open(["%load_ext nbcpu\nimport numpy, threadpoolctl\n%threads", size, size]) as notebook:
+        cell = notebook.run(0)
+        slide_to_one(cell)
+        expect(cell).to_contain_text("Set to 1 thread")
+        assert printed(notebook.run(1)) == ["1"]
+        press(cell, "Reset")
+        expect(cell).not_to_contain_text("Set to 1 thread")
+        assert printed(notebook.run(2)) != ["1"]
+        assert (notebook.errors, notebook.outside) == ([], [])
+
+
+def test_a_reopened_notebook_shows_the_picture_and_the_text(server):
+    hostile = "time.sleep(0.5)  # </script><img src=x onerror=\"console.error('ran')\"> $x$"
+    with server.open(["%load_ext nbcpu\nimport time", f"%%cpuprofile\n{hostile}"], name="saved.ipynb") as notebook:
+        notebook.run(0)
+        expect_plots(notebook.run(1))
+        notebook.save()
+        assert notebook.errors == []
+    assert "widgets" not in json.loads(notebook.path.read_text())["metadata"]
+    with server.open(None, name="saved.ipynb") as notebook:
+        cell = notebook.cell(1)
+        expect(cell.locator("img[src^='data:image/png']")).to_be_visible()
+        expect(cell.get_by_text("wall time").first).to_be_visible()
+        expect(cell.get_by_text("Error displaying widget")).to_be_attached()
+        expect(cell.get_by_text("Error displaying widget")).to_be_hidden()

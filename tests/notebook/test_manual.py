@@ -1,0 +1,21 @@
+import re
+from pathlib import Path
+
+from nbcpu.notebook.flags import ACCEPTED
+from tests.kernel import Kernel
+
+PAGE = (Path(__file__).parents[2] / "docs/magics.md").read_text()
+
+
+def test_the_examples_run_in_order_in_one_kernel(tmp_path):
+    examples = re.findall(r"(?s)```ipython\n(.*?)```", PAGE)
+    assert examples
+    with Kernel(cwd=tmp_path, load=False) as kernel:
+        for example in examples:
+            assert kernel.run(example).stderr == "", example
+
+
+def test_the_table_has_every_flag_and_no_other():
+    table = PAGE.partition("## Flags")[2].partition("\n## ")[0]
+    named = {flag for row in table.splitlines()[4:-2] for flag in re.findall(r"`(-[-\w]+)", row.split(" | ")[0])}
+    assert named == {flag for flags in ACCEPTED.values() for flag in flags}

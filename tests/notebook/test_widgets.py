@@ -1,0 +1,212 @@
+"""The controls, driven through a real kernel's messages."""
+
+import os
+
+import pytest
+
+ALLOWED = sorted(os.sched_getaffinity(0))
+POOL_SIZE = "[pool['num_threads'] for pool in __import__('threadpoolctl').threadpool_info()][0]"
+# Quick in the kernel; in any other process it leaves its pid in a new file, and waits.
+SLOW_COPY = "if os.getpid() != kernel_pid:\n    open(f'pid-{os.getpid()}', 'w').close()\n    time.sleep(100)"
+two_cpus = pytest.mark.skipif(len(ALLOWED) < 2, reason="needs two CPUs")
+
+
+def profiled(kernel, cell, flags=""):
+    kernel.run("kernel_pid = os.getpid()")
+    return kernel.view(kernel.run(f"%%cpuprofile {flags}\n{cell}"))
+
+
+def runs(view):
+    return view.state("Show")["_options_labels"]
+
+
+def settle(view):
+    view.kernel.until(lambda: view.find("Re-run"))
+
+
+def copy_pid(kernel, folder):
+    return int(kernel.until(lambda: next(folder.glob("pid-*"), None)).name.removeprefix("pid-"))
+
+
+def test_a_rerun_adds_a_baseline_and_a_run_on_a_copy(kernel):
+    kernel.run("items = []")
+    view = profiled(kernel, "items.append(1)\nprint('policy', os.getenv('OMP_WAIT_POLICY'), items)\ntime.sleep(0.1)")
+    view.set("Wait policy", "passive")
+    view.click("Re-run")
+    view.wait_for("policy PASSIVE [1, 1]")
+    settle(view)
+    assert runs(view) == ["First run", "Baseline", "Run 1"]
+    assert "Run 1: passive" in view.html
+    assert kernel.value("items") == [1]
+    view.set("Show", "Baseline")
+    view.wait_for("Showing Baseline")
+    assert "Run 1: passive" not in view.html
+
+
+def test_a_baseline_far_from_the_first_run_is_pointed_out(kernel):
+    kernel.run("pauses = [0.8]")
+    view = profiled(kernel, "while pauses: time.sleep(pauses.pop())")
+    view.set("Wait policy", "passive")
+    view.click("Re-run")
+    view.wait_for("Showing Run 1")
+    settle(view)
+    assert "an iterator may be used up" in view.html
+
+
+@two_cpus
+def test_try_it_reruns_with_the_fix(own_kernel):
+    own_kernel.run("import numpy\na = numpy.ones((300, 300))")
+    view = profiled(own_kernel, "for _ in range(25):\n    a @ a\n    time.sleep(0.04)")
+    assert "spin-wait" in view.html
+    view.click("Try it")
+    view.wait_for("Showing Run 1")
+    settle(view)
+    assert "problem: spin-wait" not in view.html
+
+
+@pytest.mark.parametrize("how", ["Cancel", "Interrupt", "kill"])
+def test_a_rerun_can_be_ended(kernel, tmp_path, how):
+    view = profiled(kernel, SLOW_COPY)
+    view.subshell = kernel.subshell()
+    view.click("Re-run")
+    pid = copy_pid(kernel, tmp_path)
+    {"Cancel": lambda: view.click("Cancel"), "Interrupt": kernel.interrupt, "kill": lambda: os.kill(pid, 9)}[how]()
+    view.wait_for("SIGKILL" if how == "kill" else "Cancelled.", timeout=30)
+    settle(view)
+    kernel.until(lambda: not os.path.exists(f"/proc/{pid}/fd/0"), timeout=10)
+    assert kernel.profile("pass")["summary"]["outcome"] == "ok"
+
+
+def test_a_cell_waits_for_a_rerun_and_interrupt_frees_it(kernel, tmp_path):
+    view = profiled(kernel, SLOW_COPY)
+    view.click("Re-run")
+    copy_pid(kernel, tmp_path)
+    run = kernel.start("x = 1")
+    kernel.until(lambda: "waits for a re-run" in run.stderr)
+    kernel.interrupt()
+    assert kernel.finish(run, timeout=30).status == "ok"
+    view.wait_for("Cancelled.")
+
+
+def test_a_click_waits_for_a_cell_that_awaits(kernel):
+    kernel.run("import asyncio\nstate = 'before'")
+    view = profiled(kernel, "print('copied', state)")
+    run = kernel.start("print('now', flush=True)\nawait asyncio.sleep(1)\nstate = 'after'")
+    kernel.until(lambda: run.stdout)
+    view.click("Re-run")
+    view.wait_for("copied after")
+    settle(view)
+
+
+def test_an_input_that_cannot_be_copied_offers_a_run_in_place(kernel):
+    kernel.run("numbers = (n for n in range(9))\ntaken = []")
+    view = profiled(kernel, "taken.append(next(numbers))\nprint('took', taken)")
+    view.click("Re-run")
+    view.wait_for("numbers")
+    assert kernel.value("taken") == [0]
+    view.click("Run in place")
+    view.wait_for("took [0, 1]")
+    assert runs(view) == ["First run", "In place 1"]
+
+
+def test_writes_wait_to_be_allowed(kernel, tmp_path):
+    view = profiled(kernel, "with open('model.pt', 'w') as file: file.write(str(os.getpid()))")
+    view.click("Re-run")
+    kernel.until(lambda: view.find("Allow writes"))
+    assert (tmp_path / "model.pt").read_text() == str(kernel.pid)
+    view.click("Allow writes")
+    assert runs(view) == ["First run", "Baseline"]
+    assert (tmp_path / "model.pt").read_text() != str(kernel.pid)
+
+
+def test_a_bad_affinity_is_explained(kernel):
+    view = profiled(kernel, "pass")
+    view.set("Affinity", "<b>fast")
+    view.click("Re-run")
+    view.wait_for("must be a CPU list")
+    assert "<b>fast" not in view.html
+
+
+@two_cpus
+def test_apply_reaches_the_main_threads_openmp_pool(own_kernel):
+    own_kernel.run("import sklearn.cluster, threadpoolctl")
+    openmp = "[pool['num_threads'] for pool in threadpoolctl.threadpool_info() if pool['user_api'] == 'openmp']"
+    assert own_kernel.value(openmp) != [1]
+    view = profiled(own_kernel, "pass")
+    view.subshell = own_kernel.subshell()
+    view.set("Threads", 1)
+    view.set("Wait policy", "passive")
+    view.click("Apply")
+    view.wait_for("OMP_WAIT_POLICY")
+    assert "Set to 1 thread" in view.html
+    assert own_kernel.value(f"[{openmp}, os.getenv('OMP_WAIT_POLICY')]") == [[1], None]
+
+
+@two_cpus
+def test_the_controls_of_threads_set_and_reset_the_kernel(kernel):
+    kernel.run("import numpy")
+    state = f"[{POOL_SIZE}, sorted(os.sched_getaffinity(0))]"
+    before = kernel.value(state)
+    view = kernel.view(kernel.run("%threads"))
+    view.set("Threads", 1)
+    view.set("Affinity", str(ALLOWED[1]))
+    view.wait_for("Set the affinity")
+    assert kernel.value(state) == [1, [ALLOWED[1]]]
+    view.click("Reset")
+    kernel.until(lambda: view.state("Threads")["value"] == before[0])
+    assert kernel.value(state) == before
+
+
+def test_cputune_shows_rows_then_a_recipe_and_installs_a_kernel(kernel, tmp_path):
+    kernel.run(f"pause = 0.3\nos.environ['JUPYTER_DATA_DIR'] = {str(tmp_path)!r}")
+    run = kernel.start("%%cputune -o t --param pause=0.3,0.01 --env GREETING=hello\ntime.sleep(pause)")
+    kernel.until(lambda: run.displays)
+    view = kernel.view(run)
+    kernel.until(lambda: "pause=0.01" in view.html and " s left" in view.html)
+    assert not view.find("Cancel")
+    assert "pause=0.01" in kernel.finish(run).displays[-1]["text/plain"]
+    assert kernel.value("[t.improved, t.recipe.params, pause]") == [True, {"pause": 0.01}, 0.3]
+    view.click("Apply best")
+    view.wait_for("Set these yourself")
+    assert kernel.value("pause") == 0.3
+    assert not (tmp_path / "kernels").exists()
+    view.click("Install kernel")
+    view.wait_for("Installed")
+    assert len(list(tmp_path.glob("kernels/*/kernel.json"))) == 1
+
+
+def test_interrupt_keeps_the_rows_of_a_search(kernel):
+    kernel.run("pause = 0.2")
+    run = kernel.start("%%cputune -o t --param pause=0.2,0.3,0.4,0.5\ntime.sleep(pause)")
+    kernel.until(lambda: run.displays and "Trials" in kernel.view(run).html)
+    kernel.interrupt()
+    assert kernel.finish(run, timeout=30).reply["ename"] == "KeyboardInterrupt"
+    assert kernel.value("[t.outcome, any(trial.wall_s for trial in t.trials)]") == ["interrupted", True]
+
+
+def test_tune_can_be_cancelled_and_keeps_its_rows(kernel):
+    kernel.run("import numpy")
+    view = profiled(kernel, "numpy.ones(3)\ntime.sleep(0.3)")
+    view.click("Tune")
+    view.wait_for("Trials")
+    view.click("Cancel")
+    settle(view)
+    assert "Trials" in view.html
+
+
+def test_an_old_view_reruns_its_own_cell_on_the_present_variables(kernel):
+    kernel.run("n = 1")
+    view = profiled(kernel, "print('n is', n)")
+    profiled(kernel, "n = 2")
+    view.click("Re-run")
+    view.wait_for("n is 2")
+    settle(view)
+    kernel.run("del n")
+    for _ in range(2):  # newer copies take this one's place
+        newer = profiled(kernel, "pass")
+        newer.click("Re-run")
+        runs(newer)
+        settle(newer)
+    view.click("Re-run")
+    view.wait_for("NameError")
+    settle(view)
