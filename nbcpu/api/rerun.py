@@ -56,7 +56,7 @@ class CellCopy:
         first: records.Profile | None = None,
     ) -> None:
         self.allow_writes = allow_writes
-        self._first = first
+        self._first, self._has_run = first, False
         self._lab = Lab(CellWorkload(source, transformed, namespace))
 
     def take(self) -> None:
@@ -83,13 +83,16 @@ class CellCopy:
         on_output: Callable[[str, str], None] | None = None,
         cancel: threading.Event | None = None,
     ) -> Profile:
-        """Profile one run; `Settings()` is the baseline. `on_output` gets "stdout" or "stderr", and the text.
+        """Profile one run; the first is taken for the baseline. `on_output` gets "stdout" or "stderr", and the text.
 
         Raises a RerunError, with the profile so far where there is one. Interrupt becomes CancelledError.
         """
         try:
             with self._lab.session(allow_writes=self.allow_writes, cancel=cancel):
-                return Profile(rerun(self._lab, settings, interval_s, self._first, on_progress, on_output))
+                repeated = None if self._has_run else self._first
+                record = rerun(self._lab, settings, interval_s, repeated, on_progress, on_output)
+                self._has_run = True
+                return Profile(record)
         except RerunError as error:
             error.profile = error.profile and Profile(error.profile)
             raise

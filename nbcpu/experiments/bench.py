@@ -40,7 +40,6 @@ class ProcessBench:
         self._warms_up = False
         self._cold_extra_s = self._overhead_s = 0.0
         self._timed_s = self._others_s = self._kernel_s = 0.0
-        self._confirming_runs = 0
 
     def settings(self, point: Point) -> Settings:
         axes = self._request.params
@@ -84,12 +83,12 @@ class ProcessBench:
         """Confirming runs start with the recipe's whole environment."""
         settings, manner = self.settings(point), Manner(sized=confirming)
         self._before_run(settings, confirming)
-        if confirming:
-            # Forks of one process share its layout in memory, and so its luck. Where it is cheap, draw again.
-            if self._lab.start_s < _CHEAP_START_S and self._confirming_runs % 4 == 0:
-                self._lab.workers.close()
-            self._confirming_runs += 1
         return self._keep(point, self._trial(settings, manner, limit_s))
+
+    def renew(self, even_if_slow: bool) -> None:
+        """Forks of one process share its layout in memory, which can be worth a few percent."""
+        if even_if_slow or self._lab.start_s < _CHEAP_START_S:
+            self._lab.workers.close()
 
     def profile(self, point: Point, limit_s: float) -> Profile | None:
         settings = self.settings(point)

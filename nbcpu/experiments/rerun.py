@@ -23,7 +23,7 @@ def rerun(
     on_progress: Callable[[Progress], None] | None,
     on_output: OnOutput | None,
 ) -> Profile:
-    """`first` is the profile of the cell's run in the kernel."""
+    """`first` is the profile of the run in the kernel, if this run repeats it."""
     tell = on_progress or (lambda _: None)
     tell(Progress("Copying the cell's inputs", 0.0))
     lab.check_room(jobs=1)
@@ -41,7 +41,7 @@ def rerun(
             raise cancelled from None
     remarks += notices.not_in_force(settings, lab.jobs(settings, manner)[0], report)
     remarks += notices.files_kept(running.created)
-    if first and settings == Settings() and not report.error:
+    if first and not report.error:
         remarks += notices.far_from_first(first, report.end_s - report.start_s)
     profile = _finish(report, remarks)
     try:

@@ -67,6 +67,7 @@ class KernelState:
     def live(self, job: Job, settings: Settings) -> Live:
         named = settings.env.keys()
         keeps_masks = not job.cpus and named.isdisjoint(UNBOUND)
+        binds_anew = job.threads and not self.environ_at_load.keys().isdisjoint(UNBOUND)  # the runtime places them
         return Live(
             environ=apply_environment(_without_inline_plots(self.environ), job.env),
             cwd=self.libraries.cwd,
@@ -74,7 +75,7 @@ class KernelState:
             pool_sizes={key: n for key, n in self.pool_sizes.items() if named.isdisjoint(self.size_variables[key])},
             threads=job.threads,
             mask=self.mask if keeps_masks else None,
-            pool_masks=self.pool_masks if keeps_masks else {},
+            pool_masks=self.pool_masks if keeps_masks and not binds_anew else {},
             cpus=job.cpus,
         )
 

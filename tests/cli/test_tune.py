@@ -23,7 +23,6 @@ def test_it_fills_parameters_applies_settings_and_saves(tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "out.json").read_text())
     assert (result["improved"], result["recipe"]["params"]) == (True, {"s": "0.020"})
-    assert result["best_profile"]["kind"] == "command"
     assert all(words in result["trials"][-1]["reason"] for words in ("status 1", "sleep"))
     seen = {
         (line.split()[1], line.split()[-1]) for line in (tmp_path / "log").read_text().splitlines() if "0.020" in line

@@ -42,7 +42,8 @@ def tune(**flags):
     global answer
     try:
         result = copy.tune(parse_request(**flags), on_progress=lambda step: print(step.message, flush=True))
-        answer = dict(result.to_dict(), error=None)
+        profiles = filter(None, (result._record.baseline_profile, result._record.best_profile))
+        answer = dict(result.to_dict(), error=None, profiled_s=[profile.summary.wall_s for profile in profiles])
     except NbcpuError as error:
         answer = dict(error=type(error).__name__, message=str(error))
 """, vars(driver))

@@ -86,6 +86,9 @@ class SimulatedBench:
     def cost_s(self, point, wall_s, confirming):
         return wall_s + 0.1
 
+    def renew(self, even_if_slow):
+        pass
+
     def elapsed_s(self):
         return self._elapsed_s
 

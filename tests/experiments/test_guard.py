@@ -1,5 +1,7 @@
 """A re-run leaves the user's files as they were."""
 
+import importlib.util
+
 import pytest
 
 
@@ -96,3 +98,20 @@ def test_torch_save_is_covered(torch_kernel, tmp_path):
 def test_torch_save_is_covered_where_the_cell_imports_torch(torch_kernel, notebook, files, tmp_path):
     assert notebook.rerun("import torch\ntorch.save(1, path)").error == "WriteRefusedError"
     assert contents(tmp_path) == files
+
+
+@pytest.mark.parametrize(
+    ("library", "call"),
+    [
+        ("cv2", "cv2.imwrite('old.png', __import__('numpy').zeros((1, 1), 'u1'))"),
+        ("pyarrow.parquet", "pyarrow.parquet.write_table(pyarrow.table({'a': [1]}), 'old.png')"),
+        ("torch", "torch.jit.save(torch.jit.script(torch.nn.ReLU()), 'old.png')"),
+        ("safetensors.torch", "safetensors.torch.save_file({}, 'old.png')"),
+    ],
+)
+def test_other_native_writers_are_covered(notebook, tmp_path, library, call):
+    if not importlib.util.find_spec(library.partition(".")[0]):
+        pytest.skip(f"needs {library}")
+    (tmp_path / "old.png").write_text("old")
+    assert notebook.rerun(f"import {library}\n{call}").error == "WriteRefusedError"
+    assert (tmp_path / "old.png").read_text() == "old"

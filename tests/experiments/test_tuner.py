@@ -22,8 +22,7 @@ def test_a_parameter_is_varied_and_the_winner_proved(notebook):
     assert result.recipe == {"env": {}, "code": "", "params": {"delay": 0.03}, "jobs": []}
     assert result.speedup["low"] > 1.2
     assert all(len(trial["wall_s"]) == len(trial["cpu_s"]) >= 3 for trial in result.trials)
-    assert result.best_profile["summary"]["wall_s"] >= 0.03
-    assert result.baseline_profile["summary"]["wall_s"] >= 0.12
+    assert [wall_s >= least for wall_s, least in zip(result.profiled_s, (0.12, 0.03), strict=True)] == [True, True]
     assert notebook.value("[delay, calls]") == [0.12, []]
 
 

@@ -15,22 +15,27 @@ _MACHINERY = (
     *("debugpy", "_pydev", "pydev", "jedi", "parso", "prompt_toolkit", "pygments", "matplotlib_inline"),
     *("stack_data", "pytest", "_pytest", "hypothesis", "_hypothesis", "coverage", "google.colab"),
 )
+_NATIVE = (".so", ".pyd")
 _PLAIN = (bool, int, float, str, type(None))
 
 
 def installed_modules() -> tuple[str, ...]:
     """The installed libraries' modules, in the order in which they were loaded."""
+    files = {name: _file_of(module) for name, module in list(sys.modules.items()) if not _is_machinery(name)}
+    # A package with native code may own a pool, wherever it lies: torch built from source, for one.
+    native = {
+        name.partition(".")[0] for name, file in files.items() if file.endswith(_NATIVE)
+    } - sys.stdlib_module_names
     return tuple(
-        name
-        for name, module in list(sys.modules.items())
-        if _is_installed(module) and not f"{name}.".startswith(_MACHINERY) and not name.endswith("__main__")
+        name for name, file in files.items() if _is_installed(file) or (file and name.partition(".")[0] in native)
     )
 
 
 def submodules_of(package: str) -> list[str]:
     """`import concurrent.futures` leaves only `concurrent` in the notebook."""
     prefix = package + "."
-    return [name for name, module in list(sys.modules.items()) if name.startswith(prefix) and _file_of(module)]
+    names = [name for name in list(sys.modules) if name.startswith(prefix) and not _is_machinery(name)]
+    return [name for name in names if _file_of(sys.modules.get(name))]
 
 
 def import_all(names: Iterable[str]) -> None:
@@ -45,10 +50,11 @@ def is_users_own(name: str) -> bool:
     module, top = sys.modules.get(name), name.partition(".")[0]
     if not isinstance(module, ModuleType) or top in sys.stdlib_module_names or top == "__main__":
         return False
-    if f"{name}.".startswith(_MACHINERY) or _is_installed(module) or _is_installed(sys.modules.get(top)):
+    file = _file_of(module)
+    if _is_machinery(name) or _is_installed(file) or _is_installed(_file_of(sys.modules.get(top))):
         return False
-    if file := _file_of(module):
-        return not file.endswith((".so", ".pyd"))
+    if file:
+        return not file.endswith(_NATIVE)
     return name == top and not _attributes(module).get("__spec__")
 
 
@@ -69,11 +75,14 @@ def can_be_imported(name: str) -> bool:
 def plain_globals(name: str) -> dict[str, Any]:
     """The numbers and strings of a module, which the notebook may have changed: `config.batch_size = 64`."""
     attributes = _attributes(sys.modules[name])
-    return {key: value for key, value in attributes.items() if type(value) in _PLAIN and not key.startswith("__")}
+    return {key: value for key, value in list(attributes.items()) if type(value) in _PLAIN and not key.startswith("__")}
 
 
-def _is_installed(module: object) -> bool:
-    file = _file_of(module)
+def _is_machinery(name: str) -> bool:
+    return f"{name}.".startswith(_MACHINERY) or name.endswith("__main__")
+
+
+def _is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
@@ -85,5 +94,6 @@ def _file_of(module: object) -> str:
 def _attributes(module: object) -> dict[str, Any]:
     """Read without waking a module that loads itself at its first attribute."""
     with contextlib.suppress(AttributeError):
-        return dict(object.__getattribute__(module, "__dict__"))
+        attributes: dict[str, Any] = object.__getattribute__(module, "__dict__")
+        return attributes
     return {}

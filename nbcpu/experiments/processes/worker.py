@@ -54,8 +54,12 @@ class Worker:
         self._helper = spawn_helper("nbcpu.experiments.processes.guardian", env=own_env)
         self.send = Sender(self._helper.stdin).send
         self._reader = threading.Thread(target=self._read, name="nbcpu-trials", daemon=True)
-        self._reader.start()
-        self.send("start", (start.env, start.cpus))
+        try:
+            self._reader.start()
+            self.send("start", (start.env, start.cpus))
+        except BaseException:
+            self._helper.stdin.close()
+            raise
 
     def load(self, libraries: Libraries) -> None:
         """Returns at once."""

@@ -49,6 +49,9 @@ def confirm(table: Table, row: Row, deadline_s: float, longest_s: float) -> Verd
                 )
             if wins is not None or last:
                 break
+        if pairs % 2 == 0:
+            gain = max(ratio(before.walls, after.walls)[0], ratio(before.cpus, after.cpus)[0])
+            table.bench.renew(even_if_slow=pairs == 2 and TIE < gain < _WIDE_GAIN)
     return None
 
 

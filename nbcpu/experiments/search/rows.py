@@ -36,6 +36,9 @@ class Bench(Protocol):
     def cost_s(self, point: Point, wall_s: float, confirming: bool) -> float:
         """About how long `measure` would take, if the run itself took `wall_s`."""
 
+    def renew(self, even_if_slow: bool) -> None:
+        """Let later runs share no luck with the earlier ones."""
+
     def elapsed_s(self) -> float: ...
 
 

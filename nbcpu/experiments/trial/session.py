@@ -58,11 +58,10 @@ class Session:
         """With an interval the run is profiled, and its times are not for comparing."""
         pid, runner, modules = os.getpid(), self._runner, set(sys.modules)
         variables = thread_variables(os.environ)
+        clocks.synchronise_gpus()
+        descendants_s, busy_s = clocks.descendants_cpu_s(), clocks.machine_busy_s(self._order.allowed)
         with runner.profiled(interval_s) if interval_s else contextlib.nullcontext():
-            clocks.synchronise_gpus()
-            busy_s = clocks.machine_busy_s(self._order.allowed)
-            cpu_s = clocks.descendants_cpu_s() + clocks.own_cpu_s()
-            start_s = time.perf_counter()
+            own_s, start_s = clocks.own_cpu_s(), time.perf_counter()
             previous = signal.signal(signal.SIGINT, signal.default_int_handler)
             runner.run()
             signal.signal(signal.SIGINT, previous)
@@ -70,9 +69,9 @@ class Session:
                 _flush()
                 os._exit(0)
             clocks.synchronise_gpus()
-            end_s = time.perf_counter()
-            cpu_s = clocks.own_cpu_s() + (0 if interval_s else clocks.descendants_cpu_s()) - cpu_s
-            busy_after_s = clocks.machine_busy_s(self._order.allowed)
+            end_s, own_s = time.perf_counter(), clocks.own_cpu_s() - own_s
+        busy_after_s = clocks.machine_busy_s(self._order.allowed)
+        cpu_s = own_s + clocks.descendants_cpu_s() - descendants_s
         runner.show()
         _flush()
         pools = describe_pools()
