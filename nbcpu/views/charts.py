@@ -165,5 +165,5 @@ def _listed(title: str, timed: Timed, tuning: Tuning) -> Chart:
         points.append(_point(trial, scale(estimate.value), -index, (low, -index, high, -index), tuning))
         y_ticks.append((float(-index), clean(trial_label(trial), 34)))
     title += ", log scale" if scale is not float else ""
-    y_range = (0.5 - len(timed), 0.9)
-    return Chart(title, _legend(timed), x_range, y_range, x_ticks[::2], y_ticks, points, [], 26 * len(timed) + 12)
+    y_range, x_ticks = (0.5 - len(timed), 0.9), x_ticks[:: math.ceil(len(x_ticks) / 5) or 1]
+    return Chart(title, _legend(timed), x_range, y_range, x_ticks, y_ticks, points, [], 26 * len(timed) + 12)

@@ -69,7 +69,8 @@ def test_attach_refuses_what_is_no_live_process():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can start the processes of two users")
 def test_attach_refuses_another_user_s_process():
-    as_nobody = "import os, sys, nbcpu.cli.attach; os.setuid(65534); sys.exit(nbcpu.cli.main())"
+    # The imports come first: that user may be unable to read this Python.
+    as_nobody = "import locale, os, shutil, sys, nbcpu.cli.attach; os.setuid(65534); sys.exit(nbcpu.cli.main())"
     with started(["cat"]) as target, started([*python(as_nobody), "attach", target.pid]) as process:
         assert_refused(finished(process), "another user's")
 
