@@ -40,9 +40,14 @@ class Call:
         self._output = self.flags.output
         self._local_ns = local_ns
         self._streams = sys.stdout, sys.stderr  # the cell may replace them
-        self._execution: ExecutionResult | None = shell.displayhook.exec_result
+        self._execution: Any = shell.displayhook.exec_result  # None outside a cell, as in a widget's callback
         self._put_off: list[Callable[[], None]] = []
         self._is_whole_cell = self._fills_the_cell()
+
+    @property
+    def was_unloaded(self) -> bool:
+        """By the very code that is being profiled."""
+        return "cpuprofile" not in self.shell.magics_manager.magics["cell"]
 
     def compile(self) -> UserCell | None:
         """None after a syntax error, which is then the call's ending."""

@@ -78,7 +78,8 @@ class UserCell:
     @property
     def namespace(self) -> dict[str, Any]:
         """All that the code can see. A function's locals are in it too, or comprehensions would miss them."""
-        return self._shell.user_global_ns if self._local_ns is None else self._shell.user_global_ns | self._local_ns
+        shared: dict[str, Any] = self._shell.user_global_ns
+        return shared if self._local_ns is None else {**shared, **self._local_ns}
 
     async def run(self, hold: InterruptHold, suspended_at: Callable[[int], None]) -> Ending:
         """Never raises. Interrupt reaches the code as usual, and is held again once that has ended."""

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 from nbcpu.api.threads import remember_start
 from nbcpu.notebook.awaiting import AwaitTransformer
-from nbcpu.notebook.magics import MAGICS, make_magic
+from nbcpu.notebook.magics import MAGICS, make_magic, shut_down
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
-
-# What holds processes, files or widgets. A module that was never imported holds none.
-_TO_SHUT_DOWN = ("nbcpu.notebook.widgets.live", "nbcpu.api.profiling")
 
 
 def load(shell: InteractiveShell) -> None:
@@ -26,9 +22,7 @@ def load(shell: InteractiveShell) -> None:
 
 def unload(shell: InteractiveShell) -> None:
     _unregister(shell)
-    for name in _TO_SHUT_DOWN:
-        if module := sys.modules.get(name):
-            module.shutdown()
+    shut_down()
 
 
 def _unregister(shell: InteractiveShell) -> None:

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable
 
 from nbcpu.api.profiling import Profile
-from nbcpu.api.rerun import CancelledError, CellCopy, RerunError
+from nbcpu.api.rerun import CancelledError, CellCopy, CellFailedError, RerunError
 from nbcpu.model.settings import Settings
 from nbcpu.notebook.call import Call
-from nbcpu.notebook.cell import UserCell
+from nbcpu.notebook.cell import Ending, UserCell
 
 
 def run_fresh(
@@ -26,12 +26,14 @@ def run_fresh(
             profile = copy.run(settings, interval_s=interval_s, on_output=_pass_on)
     except RerunError as error:
         failure, profile = error, error.profile
+    if isinstance(failure, CancelledError):
+        call.end_interrupted()
+    elif isinstance(failure, CellFailedError):
+        call.end(Ending(error=CellFailedError(str(failure))))  # its traceback was part of the output
     if profile:
         call.keep(profile)
         deliver(profile)
-    if isinstance(failure, CancelledError):
-        call.end_interrupted()
-    elif failure:
+    if failure and not isinstance(failure, CancelledError | CellFailedError):
         raise failure
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,14 @@ _MODULES = {
     "%%cputune": "tuning",
 }
 MAGICS = [(magic.lstrip("%"), "cell" if magic.startswith("%%") else "line") for magic in _MODULES]
+# What holds processes, files or widgets. A module that was never imported holds none.
+_TO_SHUT_DOWN = ("nbcpu.notebook.widgets.live", "nbcpu.api.profiling")
+
+
+def shut_down() -> None:
+    for name in _TO_SHUT_DOWN:
+        if module := sys.modules.get(name):
+            module.shutdown()
 
 
 def make_magic(shell: InteractiveShell, name: str) -> Callable[..., Any]:
@@ -71,6 +80,8 @@ async def _perform(
             try:
                 await importlib.import_module(f"nbcpu.notebook.{_MODULES[call.magic]}").perform(call)
                 call.catch_up()
+                if call.was_unloaded:
+                    shut_down()
                 return call.ending
             except KeyboardInterrupt:
                 pass

@@ -33,6 +33,8 @@ def view_mode(call: Call) -> str:
     """terminal, static, inline (each plot brings BokehJS) or shared."""
     if getattr(call.shell, "kernel", None) is None:
         return "terminal"
+    if call.was_unloaded:
+        return "static"
     forced = os.environ.get("NBCPU_VIEW", "").strip().lower()
     if forced in ("inline", "static"):
         return forced

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from nbcpu.api.rerun import CellCopy, Progress
+from nbcpu.api.rerun import CancelledError, CellCopy, Progress
 from nbcpu.api.threads import resolve_affinity
 from nbcpu.api.tuning import TuneRequest, parse_request
 from nbcpu.notebook.call import Call
@@ -41,9 +41,11 @@ async def perform(call: Call) -> None:
         with contextlib.closing(copy):
             tuning = copy.tune(request, on_progress=follow)
             call.keep(tuning)
-    except BaseException:
+    except BaseException as error:
         if panel:
             panel.close()
+        if isinstance(error, CancelledError):
+            raise KeyboardInterrupt from None
         raise
     finally:
         if mode == "terminal":

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import nbconvert
+import nbformat
 import pytest
 
 import nbcpu
@@ -47,6 +49,15 @@ def test_a_profile_is_a_widget_and_a_still_copy(kernel):
     assert {"text/plain", "text/html", "image/png"} == set(still)
     assert "<script" not in still["text/html"]
     assert "data-nbcpu-library" in kernel.widgets[kernel.widgets[kernel.view(run).id]["children"][1][10:]]["value"]
+
+
+def test_nbconvert_shows_the_picture_and_the_text(kernel):
+    run = kernel.run("%%cpuprofile\ntime.sleep(0.2)")
+    outputs = [nbformat.v4.new_output("display_data", data) for data in run.displays]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("", outputs=outputs)])
+    page, _ = nbconvert.HTMLExporter(template_name="basic").from_notebook_node(notebook)
+    assert "data:image/png;base64" in page
+    assert "wall time" in page
 
 
 def test_the_view_can_be_forced(kernel):

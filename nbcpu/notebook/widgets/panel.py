@@ -27,10 +27,10 @@ class Panel:
         self.activity = Activity(self.live.jobs)
         self.box = ipywidgets.VBox(layout={"max_width": "1100px"}).add_class("nbcpu-panel")
         self._style = ipywidgets.HTML(f"<style>{_STYLE}</style>", layout={"display": "none"})
-        self.live.add(self)
 
     def fill(self, *children: ipywidgets.Widget, shared_plots: bool = False) -> None:
         self.box.children = [self._style, *([self.live.library] if shared_plots else []), *children]
+        self.live.add(self)
 
     def hide(self, name: str) -> None:
         """Hide the page's elements of this class for as long as the panel is on the page."""

@@ -53,8 +53,8 @@ class ProfilePanel(Panel):
                 button("Apply", "Set these in the kernel", self._apply),
             ]
             parts += [self._controls.box, row(*self.activity.buttons), self.activity.box, self._runs.box, self._tuning]
-        self.fill(*parts, shared_plots=not inline)
         self._draw(first)
+        self.fill(*parts, shared_plots=not inline)
 
     def close(self) -> None:
         super().close()
