@@ -77,6 +77,24 @@ def test_the_goal_decides_how_much_time_less_cpu_may_cost(goal, threads):
     assert search(exact(truth), space, goal, budget_s=200)[1].best.point.threads == threads
 
 
+def test_half_the_cpu_is_found_on_a_machine_whose_speed_swings_twofold():
+    def swinging(seed):
+        rng = random.Random(seed)
+
+        def truth(point):
+            wall_s = rng.choice([0.6, 1.2])
+            return Sample(wall_s, wall_s * (1 if point.threads == 1 or point.wait == "passive" else 2))
+
+        return SimulatedBench(truth, seed, noise=0.05)
+
+    assert sum(search(swinging(seed), SMALL)[1] is not None for seed in range(100)) >= 85
+
+
+def test_a_findings_fix_is_not_tried_again_under_a_longer_name():
+    grid = open_space(machine(2, 1, 1), threads=2, wait=None, fixes=[Settings(wait="passive")]).grid()
+    assert [point for point in grid if point.wait == "passive"] == [Point(wait="passive")]
+
+
 def test_less_cpu_at_the_cost_of_time_is_no_gain():
     assert search(exact(by_threads({None: (1, 2), 2: (1, 2), 1: (1.15, 1.15)})), SMALL)[1] is None
 

@@ -11,7 +11,7 @@ from nbcpu.model.tuning import Estimate
 
 FEWEST_PAIRS = 3  # run even past the budget
 USUAL_PAIRS = 5
-_MOST_PAIRS = 12
+MOST_PAIRS = 12
 _MOST_FAILURES = 2
 # The runs are looked at after every pair, and on two measures, so each look must be far surer than 95%.
 _STRICT_TAIL = 0.005
@@ -40,7 +40,7 @@ def confirm(table: Table, row: Row, deadline_s: float, longest_s: float) -> Verd
             new.walls.append(side.walls[-1])
             new.cpus.append(side.cpus[-1])
         pairs, cost_s = len(after.walls), sum(table.cost_s(side.point, confirming=True) for side in sides)
-        last = pairs >= _MOST_PAIRS or (pairs >= FEWEST_PAIRS and table.bench.elapsed_s() + cost_s > deadline_s)
+        last = pairs >= MOST_PAIRS or (pairs >= FEWEST_PAIRS and table.bench.elapsed_s() + cost_s > deadline_s)
         if last or pairs >= USUAL_PAIRS:
             wins = judge(before, after, table.goal, last)
             if wins:
@@ -61,11 +61,21 @@ def judge(before: Row, after: Row, goal: str, last: bool) -> bool | None:
         return True
     speedup, _, at_most = ratio(before.walls, after.walls)
     tie = 1 / (CPU_GOAL_TIE if goal == "cpu" else TIE)
-    within_noise = last and at_most >= tie and speedup >= 1 / CPU_GOAL_TIE
-    if (speedup >= tie or within_noise) and _is_less(before.cpus, after.cpus, CPU_GAIN, SMALLEST_CPU_GAIN_S):
+    # Noise only slows a run down, so where it is large the fastest runs say more than the medians.
+    within_noise = last and at_most >= tie and max(speedup, min(before.walls) / min(after.walls)) >= 1 / CPU_GOAL_TIE
+    if (speedup >= tie or within_noise) and _saves_cpu(before, after):
         return True
-    may_save_cpu = at_most >= tie and ratio(before.cpus, after.cpus)[0] >= CPU_GAIN
+    saving = max(ratio(before.cpus, after.cpus)[0], ratio(before.cores, after.cores)[0])
+    may_save_cpu = at_most >= tie and saving >= CPU_GAIN
     return None if speedup > TIE or may_save_cpu else False
+
+
+def _saves_cpu(before: Row, after: Row) -> bool:
+    if _is_less(before.cpus, after.cpus, CPU_GAIN, SMALLEST_CPU_GAIN_S):
+        return True
+    pairs = ((median(before.cpus), median(after.cpus)), (min(before.cpus), min(after.cpus)))
+    saves_much = any(old >= max(_WIDE_GAIN * new, new + SMALLEST_CPU_GAIN_S) for old, new in pairs)
+    return saves_much and ratio(before.cores, after.cores)[1] >= _WIDE_GAIN
 
 
 def _is_less(before: list[float], after: list[float], gain: float, smallest_s: float) -> bool:

@@ -13,10 +13,12 @@ from nbcpu.experiments.search.space import BASELINE, Point
 from nbcpu.experiments.search.statistics import noise
 
 TIE = 1.03  # wall times this close are equal
-CPU_GOAL_TIE = 1.10  # and so are these, where the goal is CPU time; noise never excuses more
+CPU_GOAL_TIE = 1.10  # and so are these, where the goal is CPU time
 CPU_GAIN = 1.10  # a smaller saving of CPU time is not worth a new setting
 SMALLEST_CPU_GAIN_S = 0.01  # a scheduler tick
+NOISY = 0.05  # equal runs that differ by more than this say little about a tie
 
+_MOST_NOISE = 0.3  # a higher figure comes from a wild run among few
 _TIMEOUT_RATIO = 4.0
 _TIMEOUT_SLACK_S = 2.0
 _OUTLIER_RATIO = 12.0  # a row that has run well is not lost to one bad moment of the machine
@@ -63,6 +65,11 @@ class Row:
     def cpu(self) -> float:
         return _typical(self.cpus) if self.usable else math.inf
 
+    @property
+    def cores(self) -> list[float]:
+        """In use in each run. A machine whose speed swings moves CPU and wall time together, but not this."""
+        return [cpu / max(wall, 1e-9) for cpu, wall in zip(self.cpus, self.walls, strict=True)]
+
     def add(self, sample: Sample) -> None:
         self.walls.append(sample.wall_s)
         self.cpus.append(sample.cpu_s)
@@ -107,18 +114,26 @@ class Table:
     def choose(self, rows: Sequence[Row]) -> Row:
         """The fastest; among ties the least CPU; among ties again the fewest changes."""
         fastest = min(rows, key=lambda row: row.wall)
-        spread = noise(row.walls for row in self.rows.values())
-        tied = [row for row in rows if row.wall <= fastest.wall * self._tie(row, fastest, spread)]
-        least = min(row.cpu for row in tied)
-        frugal = [row for row in tied if row.cpu <= max(least * CPU_GAIN, least + SMALLEST_CPU_GAIN_S)]
+        tie = CPU_GOAL_TIE if self.goal == "cpu" else TIE
+        tied = [row for row in rows if self.is_close(row, fastest, tie)]
+        noisy = self.noise() > NOISY
+        cpus = {row.point: median(row.cores) * fastest.wall if noisy else row.cpu for row in tied}
+        least = min(cpus.values())
+        frugal = [row for row in tied if cpus[row.point] <= max(least * CPU_GAIN, least + SMALLEST_CPU_GAIN_S)]
         quickest = min(row.wall for row in frugal)
         return min((row for row in frugal if row.wall <= quickest * TIE), key=lambda row: (row.point.changes, row.wall))
 
-    def _tie(self, row: Row, fastest: Row, spread: float) -> float:
-        if self.goal == "cpu":
-            return CPU_GOAL_TIE
-        within_noise = 1 + 2 * spread * math.sqrt(1 / len(row.walls) + 1 / len(fastest.walls))
-        return min(max(TIE, within_noise), CPU_GOAL_TIE)
+    def noise(self) -> float:
+        return noise(row.walls for row in self.rows.values())
+
+    def is_close(self, row: Row, fastest: Row, margin: float) -> bool:
+        """Within that factor, or within the noise of this machine."""
+        if row.wall <= fastest.wall * margin:
+            return True
+        if (spread := self.noise()) > NOISY and min(row.walls) <= min(fastest.walls) * max(margin, CPU_GOAL_TIE):
+            return True
+        error = min(spread, _MOST_NOISE) * math.sqrt(1 / len(row.walls) + 1 / len(fastest.walls))
+        return row.wall <= fastest.wall * math.exp(2 * error)
 
 
 def _typical(times: Sequence[float]) -> float:

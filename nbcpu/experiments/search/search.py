@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nbcpu.experiments.search.confirm import USUAL_PAIRS, Verdict, confirm
+from nbcpu.experiments.search.confirm import MOST_PAIRS, USUAL_PAIRS, Verdict, confirm
 from nbcpu.experiments.search.explore import Explorer
-from nbcpu.experiments.search.rows import Row, Table
+from nbcpu.experiments.search.rows import NOISY, Row, Table
 from nbcpu.experiments.search.space import BASELINE, Point, Space
 
 REPEATS = 3
@@ -63,8 +63,9 @@ class Search:
 
     def _contenders(self) -> list[Row]:
         rows = self._table.usable()
-        close = [row for row in rows if row.wall <= rows[0].wall * _STILL_IN_THE_RACE[min(len(row.walls), 3) - 1]]
-        tied = [row for row in close if row.wall <= rows[0].wall * _STILL_IN_THE_RACE[-1]]
+        is_close = self._table.is_close
+        close = [row for row in rows if is_close(row, rows[0], _STILL_IN_THE_RACE[min(len(row.walls), 3) - 1])]
+        tied = [row for row in close if is_close(row, rows[0], _STILL_IN_THE_RACE[-1])]
         frugal = sorted(tied, key=lambda row: row.cpu)[:_RACERS]
         return close[:_RACERS] + [row for row in frugal if row not in close[:_RACERS]]
 
@@ -92,5 +93,6 @@ class Search:
     def _has_time_for(self, points: Iterable[Point]) -> bool:
         table = self._table
         pair = [row.point for row in (table.baseline, *table.usable()[:1]) if row.usable]
-        kept_s = min(USUAL_PAIRS * sum(map(table.cost_s, pair)), _MOST_KEPT_FOR_CONFIRMING * self._budget_s)
+        pairs = MOST_PAIRS if table.noise() > NOISY else USUAL_PAIRS
+        kept_s = min(pairs * sum(map(table.cost_s, pair)), _MOST_KEPT_FOR_CONFIRMING * self._budget_s)
         return table.bench.elapsed_s() + sum(map(table.cost_s, points)) + kept_s <= self._budget_s

@@ -49,7 +49,10 @@ class Space:
     def usual_name(self, point: Point) -> Point:
         """One thread waits for nobody, so its wait policies are all one."""
         point = point._replace(wait=None) if point.threads == 1 and not point.env else point
-        return BASELINE if point == self.current else point
+        if self.current and point.threads == self.current.threads:
+            shorter = point._replace(threads=None)
+            return shorter if shorter == BASELINE or shorter in self.seeds else point
+        return point
 
 
 def named_space(request: TuneRequest) -> Space:
