@@ -77,7 +77,7 @@ def _blame_duplicate_runtimes(facts: Facts, found: list[Finding]) -> list[Findin
     pools, teams = facts.pools_of(pid), facts.working_teams
     both_ran = len(teams) > 1 and all(team.pid == pid and team.pool in openmp_runtimes(pools) for team in teams)
     crowd = next((f for f in found if f.code == "oversubscription" and f.severity == "problem" and both_ran), None)
-    duplicate = duplicate_runtime(pools, crowd and crowd.cost_s)
+    duplicate = duplicate_runtime(pools, crowd.cost_s if crowd else None)
     if crowd:
         found = [finding for finding in found if finding.code not in ("oversubscription", "spin-wait")]
     return [*found, duplicate] if duplicate else found

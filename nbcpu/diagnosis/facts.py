@@ -61,7 +61,9 @@ class Facts:
         for thread in self.profile.threads:
             if thread.is_worker and (id(thread) in busy or (thread.tail_cpu_s or 0.0) > 0.002):
                 groups[thread.pid, thread.owner, thread.runtime].append(thread)
-        pools = {(pool.pid, pool.path): pool for pool in self.profile.pools if pool.path}
+        pools: dict[tuple[int, str | None], Pool] = {
+            (pool.pid, pool.path): pool for pool in self.profile.pools if pool.path
+        }
         return [Team(pid, owner, pools.get((pid, path)), tuple(group)) for (pid, owner, path), group in groups.items()]
 
     @functools.cached_property

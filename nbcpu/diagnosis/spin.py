@@ -100,6 +100,8 @@ def _judge(facts: Facts, teams: list[Team], contended: bool) -> Finding | None:
         return None
     team, estimated = teams[0], facts.summary.spin_method != "measured"
     woke, burnt = _lines(facts) if in_cell_s >= after_s else (_waking_line(facts, None), None)
+    if any(team.pid != facts.root for team in teams):  # the cell's lines say nothing of another process
+        woke = burnt = None
     kind = _KINDS.get(team.owner, "threads" if team.owner == "unknown" else f"threads of {team.owner}")
     message = (
         f"Idle {kind} burnt {'an estimated ' * estimated}{words.amount(cost_s)} of {words.amount(all_s)} CPU seconds. "

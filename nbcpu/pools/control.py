@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nbcpu.machine.affinity import set_masks, thread_masks
+from nbcpu.machine.describe import describe_machine
 from nbcpu.model.cpus import Cpus, format_cpus
 from nbcpu.pools.runtime import Runtime, sizes_we_set, variables_we_set
 from nbcpu.pools.survey import loaded_runtimes
@@ -50,14 +51,13 @@ class Change:
         if self._threads:
             change_environment(self._variables)
             set_pool_sizes(self._sizes | self._sizes_of_new_pools())
-            for ours, before in zip((sizes_we_set, variables_we_set), self._ours, strict=True):
-                ours.clear()
-                ours.update(before)  # type: ignore[arg-type]
+            sizes_we_set.clear()
+            sizes_we_set.update(self._ours[0])
+            variables_we_set.clear()
+            variables_we_set.update(self._ours[1])
 
     def _sizes_of_new_pools(self) -> dict[str, int]:
         """Pools that took their size from our variables get the one that they would have chosen."""
-        from nbcpu.machine.describe import describe_machine
-
         machine, sizes = describe_machine(), {}
         for runtime in loaded_runtimes():
             if runtime.key not in self._known and _size_of(runtime) == self._threads:

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any, ClassVar
 
+from nbcpu.machine import procfs
 from nbcpu.model.threads import Ignored, Pool
 from nbcpu.pools.runtime import Runtime
 from nbcpu.pools.variables import count_in
@@ -90,8 +91,6 @@ class Polars(Imported):
     settable = False
 
     def size(self) -> int | None:
-        from nbcpu.machine import procfs
-
         # thread_pool_size() would start the pool, and its size is fixed from then on.
         tids = procfs.numbered("/proc/self/task")
         if any(procfs.read_text(f"/proc/self/task/{tid}/comm").startswith("polars-") for tid in tids):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
 import glob
+import itertools
 import os
 import struct
 import threading
@@ -203,8 +205,6 @@ def native_runtimes() -> list[Runtime]:
 @functools.cache
 def _size_in_new_thread(path: str) -> int | None:
     """A size set by a call belongs to the calling thread, so a new thread still has the first one."""
-    import ctypes
-
     sizes: list[int] = []
     thread = threading.Thread(target=lambda: sizes.append(ctypes.CDLL(path).omp_get_max_threads()), name="nbcpu")
     try:
@@ -218,8 +218,8 @@ def _size_in_new_thread(path: str) -> int | None:
 @functools.cache
 def _data_words(path: str) -> frozenset[int]:
     """The 64-bit values in a loaded library's writable data."""
-    space, words = AddressSpace(os.getpid()), set()
-    end = None
+    space, end = AddressSpace(os.getpid()), None
+    words: set[int] = set()
     for mapping in read_mappings(os.getpid(), b"w"):
         if mapping.path == path:
             data, end = space.read(mapping.start, mapping.end - mapping.start), mapping.end
@@ -233,8 +233,5 @@ def _data_words(path: str) -> frozenset[int]:
 
 def _c_environment() -> bytes:
     """The variables that C code has set, which `os.environ` does not see."""
-    import ctypes
-    import itertools
-
     entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
     return b"\0".join(itertools.takewhile(bool, (entries[index] for index in itertools.count())))

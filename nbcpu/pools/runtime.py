@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbcpu.machine.affinity import allowed_cpus
+from nbcpu.machine.describe import describe_machine
 from nbcpu.model.threads import Ignored, Pool
 from nbcpu.pools.variables import count_in, start_environment
 
@@ -105,8 +106,6 @@ class Runtime:
 
 def _usual_sizes() -> set[int]:
     """Sizes that runtimes choose for themselves."""
-    from nbcpu.machine.describe import describe_machine
-
     machine = describe_machine()
     return {len(machine.allowed), len(machine.allowed_physical), len(machine.cpus)}
 

@@ -1,0 +1,17 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def perf():
+    """Skips where perf is denied, as in a default container."""
+    code = "import os; from nbcpu.recording.perf import Ring; Ring(os.getpid(), 1.0)"
+    if os.environ.get("NBCPU_SOURCES") or subprocess.run([sys.executable, "-c", code], capture_output=True).returncode:
+        pytest.skip("perf_event_open is not allowed here")
