@@ -1,0 +1,45 @@
+# Each target sets up all that it needs. For another Python: make test PYTHON=python3.13 VENV=.venv313
+# With TORCH= (empty), torch is left out and the tests that need it are skipped.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo lab test lint notebooks benchmarks system-packages
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python notebooks/run.py --demo build/tour.html
+
+lab: $(VENV)/demo.installed
+	$(BIN)/jupyter lab notebooks/tour.ipynb
+
+test: lint system-packages
+	$(BIN)/pytest $(TESTS)
+
+lint: $(VENV)/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict nbcpu
+	$(BIN)/lint-imports
+
+# Runs the notebooks again, and stores their still outputs.
+notebooks: $(VENV)/test.installed
+	$(BIN)/python notebooks/run.py --store notebooks/*.ipynb
+
+benchmarks: $(VENV)/test.installed
+	$(BIN)/pip install --quiet -e '.[benchmarks]'
+
+# The tests drive a real browser and real runtimes, and compile a few lines of C.
+system-packages:
+	@sh .ci/system-packages
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/demo.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) -e '.[demo]'
+	touch $@
+
+$(VENV)/test.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) $(if $(TORCH),opacus) -e '.[test]'
+	touch $@
