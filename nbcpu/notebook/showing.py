@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 # In its place, a reopened notebook would say "Error displaying widget".
 _HIDE_DEAD_WIDGET = """<style>
-.jp-OutputArea-child:has([data-mime-type$="widget-view+json"]):not(:has(.nbcpu-panel)):has(+ * .%s) { display: none }
+.jp-OutputArea-child:has(.jupyter-widgets):not(:has(.nbcpu-panel)):has(+ * .%s) { display: none }
 </style>"""
 
 
