@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 import time
@@ -13,7 +14,7 @@ import ipywidgets
 
 from nbcpu.model.errors import NbcpuError
 from nbcpu.notebook.progress import progress_line
-from nbcpu.notebook.widgets.jobs import Job, Jobs, Wait
+from nbcpu.notebook.widgets.jobs import Job, Jobs, Wait, start_thread
 from nbcpu.notebook.widgets.parts import button, label, replace_children, row, set_visible
 from nbcpu.views.html import code_html, message_html
 
@@ -106,8 +107,7 @@ class Activity:
                 self.follow(replace(progress, fraction=1 - (1 - start) * left_s / expected_s, left_s=left_s), before)
 
         if progress.left_s:
-            arguments = progress.left_s, progress.fraction or 0.0
-            threading.Thread(target=count, args=arguments, name="nbcpu-progress", daemon=True).start()
+            start_thread("nbcpu-progress", functools.partial(count, progress.left_s, progress.fraction or 0.0))
 
     def stop_progress(self) -> None:
         self._stop_counting.set()

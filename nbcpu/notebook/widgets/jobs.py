@@ -8,6 +8,7 @@ leaves the kernel free to receive a click on Cancel; without subshells, it could
 from __future__ import annotations
 
 import collections
+import contextvars
 import signal
 import threading
 from collections.abc import Callable
@@ -17,6 +18,13 @@ from typing import Any
 _LOOK_AGAIN_S = 0.25  # for the end of a cell that awaits, during which the event loop still turns
 
 Wait = Callable[[threading.Event], None]
+
+
+def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    """In this context: ipykernel 7.0 keeps the current request there, and no widget can be updated without it."""
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 @dataclass
@@ -72,8 +80,7 @@ class Jobs:
         self._idle_handler = self._catch_interrupt()
         wait, error = self._begin(job)
         if wait:
-            self._waiter = threading.Thread(target=self._wait_for, args=(job, wait), name="nbcpu-job", daemon=True)
-            self._waiter.start()
+            self._waiter = start_thread("nbcpu-job", lambda: self._wait_for(job, wait))
         else:
             self._end(job, error)
 
