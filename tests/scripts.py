@@ -66,6 +66,7 @@ def profile(setup, block, env=None, prefix=()):
 
 
 def labels(result, severity="problem"):
+    assert not any("fault in nbcpu" in notice or "sampler was lost" in notice for notice in result["notices"])
     found = [finding for finding in result["findings"] if finding["severity"] == severity]
     return [finding["code"] + (f"/{finding['cause']}" if finding["cause"] else "") for finding in found]
 

@@ -74,7 +74,15 @@ class Recording:
         self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
 
     def stop(self, outcome: str = "ok") -> Profile:
-        return Profile(diagnose(self.recorder.stop(outcome)))
+        return _diagnosed(self.recorder.stop(outcome))
+
+
+def _diagnosed(record: records.Profile) -> Profile:
+    try:
+        return Profile(diagnose(record))
+    except Exception as error:  # a fault of ours must not cost the user the recording
+        notice = f"No diagnosis was made, because of a fault in nbcpu: {error!r}. Please report it with the profile."
+        return Profile(dataclasses.replace(record, notices=(*record.notices, notice)))
 
 
 class _Block:
@@ -150,10 +158,10 @@ def run_command(
     )
     if cpus:  # as under taskset: the other CPUs were not the command's to use
         record = dataclasses.replace(record, machine=dataclasses.replace(record.machine, allowed=cpus))
-    return Profile(diagnose(record))
+    return _diagnosed(record)
 
 
 def attach(pid: int, interval_s: float, should_stop: Callable[[], bool]) -> Profile:
     record = watch(pid, kind="process", title="", interval_s=interval_s, should_stop=should_stop)
     name = record.processes[0].name if record.processes else "process"
-    return Profile(diagnose(dataclasses.replace(record, title=f"{name} ({pid})")))
+    return _diagnosed(dataclasses.replace(record, title=f"{name} ({pid})"))

@@ -66,11 +66,12 @@ def _shrunk(facts: Facts, confined: list[Thread]) -> Finding | None:
     cores = {place.cpu: place.cpu if place.core is None else -1 - place.core for place in facts.machine.cpus}
     used = {cores.get(cpu) for cpu in cpus}
     spare = {cpu for cpu in facts.machine.allowed_physical if cores[cpu] not in used}  # a core's idle half is no loss
-    if cpu_of(confined) < 0.9 * facts.cpu_s or cpu_of(confined) < _FULL * len(cpus) * facts.active_s(confined):
+    active_s = facts.active_s(confined)
+    if active_s < _LEAST_S or cpu_of(confined) < max(0.9 * facts.cpu_s, _FULL * len(cpus) * active_s):
         return None
     pools = [team.pool for team in facts.working_teams] or [starved_pool(facts, thread) for thread in confined]
     sized = [pool for pool in pools if pool]
-    cost_s = facts.idle_s(spare)
+    cost_s = facts.idle_s(spare) * active_s / facts.wall_s
     if not sized or cost_s < max(0.25 * cpu_of(confined), _LEAST_S):
         return None
     # Where the user chose the pool's size, a wider mask alone would not make it larger.

@@ -82,7 +82,7 @@ def oversized_team(facts: Facts) -> Team | None:
     """The one pool at work, if it alone has more threads than there are CPUs."""
     teams = facts.working_teams
     alone = len(teams) == 1 and cpu_of(facts.threads_of(teams[0].pid)) > 0.8 * facts.cpu_s
-    return teams[0] if alone and len(teams[0].workers) >= len(facts.allowed) else None
+    return teams[0] if alone and facts.most_at_once(teams[0].workers) >= len(facts.allowed) else None
 
 
 def oversubscription(facts: Facts) -> Finding | None:

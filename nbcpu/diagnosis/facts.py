@@ -125,7 +125,12 @@ class Facts:
     @functools.cached_property
     def gpu_share(self) -> float | None:
         """How busy our busiest GPU was."""
-        busy = [gpu.busy_s for gpu in self.profile.gpus if gpu.ours is not False]
+        # Where process ids cannot be matched, a busy GPU may be a neighbour's, unless we were in the driver.
+        in_driver = any(library.name == "libcuda" for library in self.profile.libraries) or any(
+            "libcuda" in thread.libraries or (thread.owner == "cuda" and thread.switches)
+            for thread in self.profile.threads
+        )
+        busy = [gpu.busy_s for gpu in self.profile.gpus if gpu.ours or (gpu.ours is None and in_driver)]
         return min(max(busy) / self.wall_s, 1.0) if busy and self.wall_s else None
 
     @functools.cached_property

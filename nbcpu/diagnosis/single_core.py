@@ -81,9 +81,16 @@ def _pools_of_one(facts: Facts) -> Finding | None:
     threads = [thread for thread, _ in found]
     if not found or cpu_of(threads) < 0.5 * facts.cpu_s or cpu_of(threads) < 0.3 * facts.wall_s:
         return None
-    pool, running, active_s = found[0][1], max(facts.most_at_once(threads), 1), facts.active_s(threads)
+    pool, running, active_s = (
+        found[0][1],
+        max(facts.most_at_once(threads), 1),
+        max(facts.active_s(threads), facts.stretch_s),
+    )
     others = facts.others_s(facts.allowed) / facts.wall_s
-    spare = min(facts.capacity, len(facts.allowed) - others) - running
+    # Libraries leave a core's second thread idle on purpose, and so does one process for each core.
+    by_choice = running > 1 or pool.sources.get("threads") == "default"
+    cores = len(facts.machine.allowed_physical if by_choice else facts.allowed)
+    spare = min(min(facts.capacity, cores, len(facts.allowed) - others) - running, facts.idle_s() / active_s)
     if running > 1 and spare < 0.75 * running:
         return None  # the work is shared among processes, as it should be
     source, each = (
@@ -111,6 +118,11 @@ def _pools_of_one(facts: Facts) -> Finding | None:
     message += f" Meanwhile {words.amount(spare)} of {words.count(facts.capacity, 'allowed CPU')} stood idle."
     pinned = any(len(thread.affinity or facts.allowed) < each for thread in threads)
     fix = Fix(text, Settings(threads=each, affinity="all" if pinned else None))
+    if variable == "OMP_THREAD_LIMIT":
+        text = (
+            f"Start {facts.launch} without `OMP_THREAD_LIMIT`: it caps every team, whatever `get_num_threads()` says."
+        )
+        fix = Fix(text, Settings(env={variable: None}))
     return Finding("single-core", "pool-size", "problem", message, evidence, spare * active_s, fix)
 
 

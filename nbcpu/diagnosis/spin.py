@@ -95,7 +95,9 @@ def _judge(facts: Facts, teams: list[Team], contended: bool) -> Finding | None:
     cost_s, all_s = in_cell_s + after_s, facts.cpu_s + (facts.summary.tail_cpu_s or 0.0)
     share = cost_s / max(cpu_of(workers) + sum(worker.tail_cpu_s or 0.0 for worker in workers), 1e-9)
     each_s = cost_s / min(len(workers), len(facts.allowed))
-    endless = (facts.summary.tail_s or 0.0) >= _ENDLESS_TAIL_S and after_s >= 0.8 * _ENDLESS_TAIL_S
+    endless = (facts.summary.tail_s or 0.0) >= _ENDLESS_TAIL_S and after_s / min(
+        len(workers), len(facts.allowed)
+    ) >= 0.8 * _ENDLESS_TAIL_S
     if not endless and (share < _NOTE_SHARE or each_s < _NOTE_S or cost_s < _LEAST_OF_ALL * all_s):
         return None
     team, estimated = teams[0], facts.summary.spin_method != "measured"

@@ -98,7 +98,7 @@ def _explain(facts: Facts, cause: str | None, faults: int, switches: int) -> tup
     woken = f"were put to sleep and woken {switches:,} times" if switches else "keep giving up the CPU"
     if team is None:
         return f"Threads {woken}.", Fix("Hand over larger pieces of work, less often, or use fewer threads.")
-    size, cpus = len(team.workers) + 1, max(math.floor(facts.capacity), 1)
+    size, cpus = facts.most_at_once(team.workers) + 1, max(math.floor(facts.capacity), 1)
     fewer = max(min(size, cpus) // 4, 1)
     detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}: each job is too small to be worth sharing."
     text = f"Use fewer threads, such as `torch.set_num_threads({fewer})` or `OMP_NUM_THREADS={fewer}`; `%%cputune` finds the best count."

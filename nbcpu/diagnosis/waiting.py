@@ -62,7 +62,8 @@ def gil_bound(facts: Facts) -> Finding | None:
             "python_share": in_python if facts.profile.sources == "perf" else None,
         }
         fix = Fix("Use processes (`ProcessPoolExecutor`, joblib), or move the work into calls that release the GIL.")
-        severity = "note" if facts.summary.runqueue_wait_s is None else "problem"
+        doubtful = facts.summary.runqueue_wait_s is None or (facts.profile.sources == "perf" and in_python < 0.1)
+        severity = "note" if doubtful else "problem"
         return Finding("gil-bound", None, severity, message, evidence, cost_s, fix)
     return None
 
@@ -96,8 +97,11 @@ def _starved(facts: Facts, consumer: Thread, workers: list[Thread]) -> Finding |
         waited_s = sum(max(1 - own, 0.0) for own, *others in during if sum(others) > 0.2) * facts.stretch_s
         waited_s *= waited_s > 0.6 * active_s
     idle_cores = facts.idle_s() / facts.wall_s
+    spare = min(idle_cores, len(facts.machine.allowed_physical) - running)
     is_loader = bool(loaders) or "loader" in consumer.waits
-    if waited_s < max(_STARVED * facts.wall_s, _LEAST_S) or not (is_loader or idle_cores >= 0.35 * facts.capacity):
+    if waited_s < max(_STARVED * facts.wall_s, _LEAST_S) or not (
+        is_loader or spare >= 0.35 * len(facts.machine.allowed_physical)
+    ):
         return None
     who = "The loop" if consumer.pid == facts.root else facts.name_of(consumer.pid).capitalize()
     what = words.count(running, "loader worker" if is_loader else "worker process")
@@ -116,7 +120,8 @@ def _starved(facts: Facts, consumer: Thread, workers: list[Thread]) -> Finding |
         message += "They already fill the CPUs."
         text = "More workers will not help. Make each item cheaper to load: decode once and cache it."
     evidence = {"waited_s": waited_s, "workers": running, "worker_load": load, "idle_cores": idle_cores}
-    severity = "problem" if idle_cores >= 0.5 else "note"
+    # A process pool is often smaller than the machine on purpose; only a lone worker is surely a bottleneck.
+    severity = "problem" if idle_cores >= 0.5 and (is_loader or running == 1) else "note"
     return Finding("loader-starved", None, severity, message, evidence, idle_cores * waited_s, Fix(text))
 
 
@@ -142,13 +147,12 @@ def stalled(facts: Facts) -> Finding | None:
         if thread.owner in ("main", "python") and thread not in mains and _took_part(facts, thread)
     ]
     stuck = [thread for thread in involved if thread.waits.get("lock", 0.0) >= least_s]
-    will_wake = any(sum(thread.waits.values()) - thread.waits.get("lock", 0.0) >= 0.5 * least_s for thread in involved)
-    if (
-        not mains
-        or will_wake
-        or facts.wall_s - facts.active_s(facts.busy) < least_s
-        or facts.cpu_s > 0.7 * facts.wall_s
-    ):
+    will_wake = any(
+        sum(thread.waits.values()) - thread.waits.get("lock", 0.0) >= 0.5 * least_s
+        or sum(share > 0 for share in facts.activity(thread)) * facts.stretch_s > facts.wall_s - least_s
+        for thread in involved
+    )
+    if not mains or will_wake or facts.wall_s - facts.active_s(facts.busy) < least_s:
         return None
     main = mains[0]
     # A wait that ended by itself was no deadlock; a timed one is a plain sleep unless others hang on each other.

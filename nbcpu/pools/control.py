@@ -6,6 +6,7 @@ OpenMP's size belongs to the calling thread, so call these on the thread that wi
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ class Change:
     """What was set, as read back, and how things were before."""
 
     report: tuple[str, ...] = ()
-    _threads: int | None = None
+    _imposed: set[int] = field(default_factory=set)  # sizes that a pool loaded meanwhile would take from us
     _sizes: dict[str, int] = field(default_factory=dict)
     _known: set[str] = field(default_factory=set)
     _variables: Changes = field(default_factory=dict)
@@ -48,31 +49,36 @@ class Change:
             # Threads born since then took the narrow mask from their creator.
             inherited = self._masks.get(os.getpid(), ())
             set_masks({tid: self._masks.get(tid, inherited) for tid in thread_masks()})
-        if self._threads:
-            change_environment(self._variables)
-            set_pool_sizes(self._sizes | self._sizes_of_new_pools())
-            sizes_we_set.clear()
-            sizes_we_set.update(self._ours[0])
-            variables_we_set.clear()
-            variables_we_set.update(self._ours[1])
+        change_environment(self._variables)
+        set_pool_sizes(self._sizes | self._sizes_of_new_pools())
+        sizes_we_set.clear()
+        sizes_we_set.update(self._ours[0])
+        variables_we_set.clear()
+        variables_we_set.update(self._ours[1])
 
     def _sizes_of_new_pools(self) -> dict[str, int]:
-        """Pools that took their size from our variables get the one that they would have chosen."""
+        """Pools that took their size from our variables or our mask get the one that they would have chosen."""
         machine, sizes = describe_machine(), {}
+        mask = self._masks.get(os.getpid()) or machine.allowed
         for runtime in loaded_runtimes():
-            if runtime.key not in self._known and _size_of(runtime) == self._threads:
+            if runtime.key not in self._known and _size_of(runtime) in self._imposed:
                 asked = filter(None, (count_in(os.environ.get(name)) for name in runtime.size_variables))
                 usual = machine.allowed_physical if runtime.library in ("torch", "mkl") else machine.allowed
-                sizes[runtime.key] = next(asked, len(usual))
+                sizes[runtime.key] = next(asked, min(len(usual), len(mask)))
         return sizes
 
 
 def apply_live(threads: int | None = None, cpus: Cpus | None = None) -> Change:
-    change = Change()
+    sizes = pool_sizes()
+    change = Change(_known=set(sizes), _ours=(dict(sizes_we_set), dict(variables_we_set)))
     try:
         if threads:
+            change._sizes = sizes
+            change._imposed.add(threads)
             change.report += _resize_all(change, threads)
         if cpus:
+            narrow = dataclasses.replace(describe_machine(), allowed=cpus)
+            change._imposed |= {len(cpus), len(narrow.allowed_physical)}
             change.report += _move_all(change, cpus)
     except BaseException:
         change.undo()
@@ -81,8 +87,6 @@ def apply_live(threads: int | None = None, cpus: Cpus | None = None) -> Change:
 
 
 def _resize_all(change: Change, threads: int) -> tuple[str, ...]:
-    change._sizes, change._ours = pool_sizes(), (dict(sizes_we_set), dict(variables_we_set))
-    change._known, change._threads = set(change._sizes), threads
     variables = dict.fromkeys(RESIZABLE_SIZES, str(threads))
     change._variables = change_environment(variables)
     variables_we_set.update(variables)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -193,7 +194,8 @@ def native_runtimes() -> list[Runtime]:
     import threadpoolctl
 
     change_environment(before)
-    with warnings.catch_warnings():
+    controllers = []
+    with warnings.catch_warnings(), contextlib.suppress(UnicodeError):  # it fails on a path that is not UTF-8
         warnings.simplefilter("ignore")
         controllers = threadpoolctl.ThreadpoolController().lib_controllers
     kinds = [(_BY_PREFIX.get(found.prefix) or _BY_INTERFACE.get(found.internal_api), found) for found in controllers]

@@ -2,7 +2,7 @@
 
 A GNU OpenMP worker's outermost frame is either in the work it was handed, called through a pointer, or in
 a barrier, called directly; its stack shows which. In other fork-join pools the caller takes a share of each
-job, so whatever a worker runs beyond the process's Python threads is spin.
+job, so whatever a worker runs beyond the process's other threads is spin.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbcpu.machine.syscalls import ARCHITECTURE
-from nbcpu.model.threads import is_pool
 from nbcpu.pools.owners import descriptor_of, outer_frames
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.spin import calls_directly
@@ -47,7 +46,7 @@ class Estimator:
                 probe.waits += bool(in_barrier)
 
     def usage(self, process: ProcessCounters, thread: ThreadCounters, system_s: float, callers_s: float) -> Usage:
-        """`callers_s` is how long the process's Python threads ran, or wanted to."""
+        """`callers_s` is how long the process's threads outside such pools ran, or wanted to."""
         run_s = sum(step[3] for step in thread.steps)
         user_s, spin_s = run_s - system_s, 0.0
         probe = self._probes.get(thread)
@@ -85,5 +84,5 @@ class Estimator:
 
 
 def callers_time(process: ProcessCounters) -> float:
-    callers = [thread for thread in process.threads.values() if not is_pool(thread.task.owner)]
+    callers = [thread for thread in process.threads.values() if thread.task.owner not in _FORK_JOIN]
     return sum(thread.wait_s + sum(step[3] for step in thread.steps) for thread in callers)

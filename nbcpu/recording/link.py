@@ -7,7 +7,7 @@ import os
 import signal
 
 from nbcpu.machine.helpers import spawn_helper
-from nbcpu.machine.syscalls import let_read_memory
+from nbcpu.machine.syscalls import let_read_memory, loaded_libraries
 from nbcpu.pools.variables import thread_variables
 from nbcpu.recording.channel import Channel, Message
 from nbcpu.recording.window import clock
@@ -52,7 +52,7 @@ def start_recording(request: Message) -> tuple[Link, Message]:
 
 def _ask(link: Link, request: Message) -> tuple[Link, Message]:
     try:
-        if request["source"] != "psutil":
+        if request["source"] != "psutil" and not _uses_mpi():
             let_read_memory(link.helper.pid)
         link.channel.send(request)
         answer = link.answer()
@@ -61,6 +61,11 @@ def _ask(link: Link, request: Message) -> tuple[Link, Message]:
         raise
     link.was_stopped = False
     return link, answer
+
+
+def _uses_mpi() -> bool:
+    """Linux keeps one permission to read a process, and MPI needs it for its peers. It then covers the sampler too."""
+    return any(os.path.basename(path).startswith(("libmpi.", "libucs.")) for path in loaded_libraries())
 
 
 def release(link: Link) -> None:

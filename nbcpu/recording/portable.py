@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -88,20 +89,23 @@ class PortableSource:
             self._owe(system - owed, -system)
         elif owed < -4 * _TICK_S and self._ended_at < window.start - 0.2:  # this system has no children's times
             self._owed_user_s = self._owed_sys_s = 0.0
-        shares = spread_over_free_load(window, 1.0, 0.0, self._machine.allowed)
-        for task, spans in self._spans.items():
-            task.mask = self._mask(task) or task.mask
-            usable = [share for share in shares if share.cpu in (task.mask or ())] or shares
-            whole = sum(share.work for share in usable)
-            parts = [(share.cpu, share.work / whole) for share in usable]
-            spread = [
-                span._replace(cpu=cpu, work=span.work * part, system=span.system * part)
-                for span in spans
-                for cpu, part in parts
-            ]
-            window.usages.append(Usage(task, spread))
+        self._place_on_cpus(window)
         self._arrivals, self._spans, self._reads = [], {}, reads[-1:]
         return window
+
+    def _place_on_cpus(self, window: Window) -> None:
+        """Each span goes to the CPU in its thread's mask that has the most load still unexplained."""
+        total_s = sum(span.work + span.system for spans in self._spans.values() for span in spans)
+        shares = spread_over_free_load(window, total_s, 0.0, self._machine.allowed)
+        left = defaultdict(float, {share.cpu: share.work for share in shares})
+        for task, spans in self._spans.items():
+            task.mask = self._mask(task) or task.mask
+            cpus, placed = task.mask or self._machine.allowed, []
+            for span in spans:
+                cpu = max(cpus, key=left.__getitem__)
+                left[cpu] -= span.work + span.system
+                placed.append(span._replace(cpu=cpu))
+            window.usages.append(Usage(task, placed))
 
     def end_of_cell(self) -> None:
         for pid, watched in self._watched.items():
@@ -155,6 +159,8 @@ class PortableSource:
         watched.user_s, watched.sys_s = user_s, sys_s
         if watched.own_s == times.user + times.system:
             return
+        # On macOS an id is a position in a list, and passes to another thread when one ends.
+        most_s = times.user + times.system - watched.own_s + 2 * _TICK_S
         watched.own_s, threads = times.user + times.system, {}
         with contextlib.suppress(psutil.AccessDenied):  # macOS shows other processes' threads only to root
             threads = {thread.id: (thread.user_time, thread.system_time) for thread in watched.process.threads()}
@@ -164,6 +170,8 @@ class PortableSource:
             task, user_before, system_before = watched.threads.get(tid) or (self._welcome(watched, tid, now), 0.0, 0.0)
             watched.threads[tid] = task, user, system
             span = Span(since, now, None, max(user - user_before, 0.0), 0.0, max(system - system_before, 0.0))
+            if span.work + span.system > most_s:
+                continue
             self._owe(-span.work, -span.system)
             if (span.work or span.system) and tid not in self._hidden:
                 self._spans.setdefault(task, []).append(span)

@@ -12,6 +12,7 @@ from nbcpu.machine.describe import describe_machine
 from nbcpu.machine.helpers import helper_pids
 from nbcpu.machine.sources import best_source
 from nbcpu.model.codec import from_plain, to_plain
+from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Line, Mark, Profile, Summary
 from nbcpu.model.threads import Pool, Thread
 from nbcpu.pools.survey import describe_pools, settings_in_force
@@ -72,7 +73,7 @@ class Recorder:
                 "machine": to_plain(self._machine),
                 "cell": cell and (thread_state(), cell.filename, cell.function),
             }
-            with contextlib.suppress(EOFError, OSError):
+            with contextlib.suppress(EOFError, OSError, NbcpuError):
                 self._link, answer = start_recording(request)
                 if answer["reads_stack"]:
                     self._end_watcher()

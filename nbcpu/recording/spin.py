@@ -39,6 +39,8 @@ _ARM_LONGEST_LOOP = 24
 
 def is_waiting(code: bytes, at: int, architecture: str) -> bool:
     """Whether the instruction at `code[at]` is part of a busy wait."""
+    if len(code) <= at:  # it could not be read
+        return False
     return _arm_waits(code, at) if architecture == "aarch64" else _x86_waits(code, at)
 
 

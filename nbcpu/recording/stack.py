@@ -12,6 +12,7 @@ import functools
 import os
 import struct
 import sys
+import time
 import types
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ _LAYOUTS = {
 _C_FRAME_AT = {(3, 10): 48, (3, 11): 56, (3, 12): 56}
 _WORD = struct.Struct("Q")
 _HEADER_BYTES = types.CodeType.__basicsize__
-_DEEPEST = 200
+_DEEPEST = 5000  # also ends a walk that a changing stack has sent in circles
 
 
 class Frame(NamedTuple):
@@ -71,7 +72,7 @@ class StackReader:
         self._layout = _LAYOUTS[sys.version_info[:2]]
         self._memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         self._state, self._file, self._function = state, file, function
-        self._space = AddressSpace(pid)
+        self._space, self._mapped_until = AddressSpace(pid), 0.0
         self._names: dict[int, tuple[str, str]] = {}  # a freed code object's address is reused, so only a hint
         try:
             self._word(state)
@@ -100,7 +101,8 @@ class StackReader:
             offset = _C_FRAME_AT.get(sys.version_info[:2])
             top = self._word(self._state + offset) if offset else self._entry_frame()
             words = struct.unpack("192Q", os.pread(self._memory, 1536, top - 1536))
-            if not self._space.code:
+            if time.monotonic() > self._mapped_until:
+                self._mapped_until = time.monotonic() + 0.5
                 self._space.refresh()
             for code in filter(None, map(self._space.code_at, reversed(words))):
                 if not is_plumbing(code) and not code.name.startswith(("python", "libpython")):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterator
 
 from nbcpu.machine import procfs
@@ -71,7 +72,9 @@ class Tree:
             if tid not in self.hidden:
                 self._on_birth(process, thread)
         for tid in process.threads.keys() - tids:
-            process.threads[tid].task.ended = process.threads[tid].task.ended or now
+            # A listing can skip a thread while others end; found again, it would be charged from its birth.
+            if not os.path.exists(f"/proc/{process.pid}/task/{tid}"):
+                process.threads[tid].task.ended = process.threads[tid].task.ended or now
 
     def read(self, thorough: bool = False) -> None:
         since, self.read_at = self.read_at, clock()
@@ -101,11 +104,17 @@ class Tree:
                 process.read_stat()
                 if process.stat.threads != threads or thorough:
                     self._list_threads(process, clock())
+        since = self.read_at
         self.read(thorough)
         for process in self.processes.values():
             if process.ended:
                 for thread in process.threads.values():
                     thread.task.ended = thread.task.ended or self.read_at
+            elif process.clock_s - process.explained_s > _NOISE_S:  # perhaps a thread that is not known yet
+                known = set(process.threads)
+                self._list_threads(process, self.read_at)
+                for tid in process.threads.keys() - known:
+                    process.explained_s += process.threads[tid].read(since, self.read_at)
 
     def settle(
         self, sampled_s: Callable[[ThreadCounters], float], start: float

@@ -87,6 +87,15 @@ def test_a_pool_of_one_is_a_problem_only_beside_an_idle_core(n, quota, severity)
     assert found(record) == [("single-core/pool-size", severity)]
 
 
+def test_an_almost_idle_pool_does_not_fill_its_mask(n):
+    assert found(simulate(two_sockets(n), team(2, range(2), work=0.05))) == []
+
+
+def test_one_process_on_each_physical_core_is_healthy(n):
+    threads = [Steady(1 + cpu, "main", cpu, tuple(range(n)), work=1.0) for cpu in range(n // 2)]
+    assert found(simulate(two_sockets(n, smt=2), threads, size_from="OMP_NUM_THREADS=1")) == []
+
+
 def test_ranks_with_one_thread_each(n):
     def ranks(count):
         threads = [Steady(1 + cpu, "main", cpu, tuple(range(n)), work=1.0) for cpu in range(count)]

@@ -133,10 +133,11 @@ def test_settings_are_read_back_and_undone():
     assert restored == [[2], [CPUS], None]
 
 
-def test_a_library_loaded_under_a_limit_obeys_it_and_is_freed_after():
-    code = """
+@pytest.mark.parametrize("limit", ["1", f"affinity='{CPUS[0]}'"])
+def test_a_library_loaded_under_a_limit_obeys_it_and_is_freed_after(limit):
+    code = f"""
         from nbcpu.api.threads import limited
-        with limited(1):
+        with limited({limit}):
             import numpy
             result = [nbcpu.threads().pools[0].threads]
         result.append(nbcpu.threads().pools[0].threads)

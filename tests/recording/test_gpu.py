@@ -34,9 +34,13 @@ def test_waiting_for_a_busy_gpu_is_not_work(run):
 
 
 def test_beside_an_idle_gpu_the_cpu_is_the_limit(run):
-    result = run("burn(0.6)", 20)
+    result = run("cuda.synchronise(2_000_000); burn(0.6)", 20)
     assert result["gpus"][0]["busy_s"] == pytest.approx(0.2 * result["summary"]["wall_s"], rel=0.1)
     assert "the CPU side is the limit" in result["findings"][0]["message"]
+
+
+def test_a_neighbours_busy_gpu_is_not_our_limit(run):
+    assert labels(run("burn(0.6)", 100), "note") == ["single-core/python"]
 
 
 def test_without_a_gpu_nothing_changes():

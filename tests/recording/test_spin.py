@@ -114,6 +114,11 @@ def test_chance_bytes_are_almost_never_waiting(architecture):
     assert sum(is_waiting(generator.randbytes(256), 128, architecture) for _ in range(5000)) <= 5
 
 
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+def test_code_that_could_not_be_read_is_work(architecture):
+    assert not is_waiting(b"", 128, architecture)
+
+
 def test_direct_and_indirect_calls():
     assert calls_directly(bytes.fromhex("4c89f7e8882a0000"), "x86_64") is True
     assert calls_directly(bytes.fromhex("00004c89e741ffd5"), "x86_64") is False
