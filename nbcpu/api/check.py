@@ -42,7 +42,8 @@ def with_check(report: ThreadReport) -> ThreadReport:
     used = None if summary.cpu_s is None else (summary.cpu_s - (summary.spin_s or 0.0)) / summary.wall_s
     passed = used is not None and used >= _ENOUGH * expected
     causes = [finding for finding in profile.findings if finding.code != "duplicate-runtime"]
-    message = f"A large matrix product in {library} kept {'an unknown number' if used is None else f'{used:.1f}'} of {expected:g} cores working."
+    working = "an unknown number" if used is None else f"{used:.1f}"
+    message = f"A large matrix product in {library} kept {working} of {expected:g} cores working."
     if not passed:
         sizes = [pool for pool in report.pools if pool.library in ("torch", "openblas", "mkl") and pool.threads][:1]
         small = [

@@ -106,8 +106,8 @@ def _finding(
     if pinned:
         cause += f" Child processes inherit the mask from {facts.name_of(pinned[0])}, which has it too."
     message = (
-        f"{words.count(running, 'busy thread')} {'was' if running == 1 else 'were'} confined to CPU {format_cpus(cpus)}, "
-        f"while the other {words.count(len(facts.allowed - cpus), 'allowed CPU')} idled. "
+        f"{words.count(running, 'busy thread')} {'was' if running == 1 else 'were'} confined to "
+        f"CPU {format_cpus(cpus)}, while the other {words.count(len(facts.allowed - cpus), 'allowed CPU')} idled. "
         f"That is in {words.listed(map(facts.name_of, pids))}. {cause}"
     )
     evidence = {

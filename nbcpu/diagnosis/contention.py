@@ -132,5 +132,5 @@ def _share_out(facts: Facts, callers: int) -> Fix:
         text = f"Each pool spins on the CPUs that the next one needs. Start {facts.launch} with passive waiting: "
         return Fix(text + "`OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4`.", Settings(wait="passive"))
     variable = "OPENBLAS_NUM_THREADS" if all(team.owner == "openblas" for team in teams) else "OMP_NUM_THREADS"
-    text = f"Give each pool {words.count(each, 'thread')}: `{variable}={each}`, or `torch.set_num_threads({each})` with torch."
+    text = f"Give each pool {words.count(each, 'thread')}: `{variable}={each}`, or `torch.set_num_threads({each})`."
     return Fix(f"{text} {fewer}" if callers > cpus else text, Settings(threads=each))

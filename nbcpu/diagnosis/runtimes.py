@@ -34,7 +34,7 @@ def duplicate_runtime(pools: Sequence[Pool], harm_s: float | None = None) -> Fin
     evidence = {"paths": [pool.path for pool in runtimes], "pid": runtimes[0].pid}
     if harm_s:
         message += ", and the idle workers of one took the CPUs that the other needed."
-        text = "Make them sleep with `OMP_WAIT_POLICY=PASSIVE`, or install builds that share one runtime, as conda-forge's do."
+        text = "Make them sleep with `OMP_WAIT_POLICY=PASSIVE`, or install builds that share one runtime."
         return Finding(
             "duplicate-runtime", None, "problem", message, evidence, harm_s, Fix(text, Settings(wait="passive"))
         )

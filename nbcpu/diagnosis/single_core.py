@@ -81,49 +81,40 @@ def _pools_of_one(facts: Facts) -> Finding | None:
     threads = [thread for thread, _ in found]
     if not found or cpu_of(threads) < 0.5 * facts.cpu_s or cpu_of(threads) < 0.3 * facts.wall_s:
         return None
-    pool, running, active_s = (
-        found[0][1],
-        max(facts.most_at_once(threads), 1),
-        max(facts.active_s(threads), facts.stretch_s),
-    )
-    others = facts.others_s(facts.allowed) / facts.wall_s
+    pool, running = found[0][1], max(facts.most_at_once(threads), 1)
+    active_s, source = max(facts.active_s(threads), facts.stretch_s), pool.sources.get("threads", "unknown")
     # Libraries leave a core's second thread idle on purpose, and so does one process for each core.
-    by_choice = running > 1 or pool.sources.get("threads") == "default"
-    cores = len(facts.machine.allowed_physical if by_choice else facts.allowed)
-    spare = min(min(facts.capacity, cores, len(facts.allowed) - others) - running, facts.idle_s() / active_s)
+    cores = len(facts.machine.allowed_physical if running > 1 or source == "default" else facts.allowed)
+    spare = max(min(min(facts.capacity, cores) - running, facts.idle_s() / active_s), 0.0)
     if running > 1 and spare < 0.75 * running:
         return None  # the work is shared among processes, as it should be
-    source, each = (
-        pool.sources.get("threads", "unknown"),
-        max(math.floor(min(facts.capacity, len(facts.machine.allowed_physical)) / running), 1),
-    )
     library = "torch" if "/torch" in (pool.path or "") else pool.library
-    ranks = any(facts.processes[thread.pid].rank is not None for thread in threads if thread.pid in facts.processes)
-    subject = (
-        "Only one core worked"
-        if running == 1
-        else f"{words.listed(facts.name_of(thread.pid) for thread in threads)} used one core each"
-    )
-    message = f"{subject}, because the pool of {library} has one thread. Its size: {words.code(source) if '=' in source else source}."
-    if ranks and source == "OMP_NUM_THREADS=1":
+    names = words.listed(facts.name_of(thread.pid) for thread in threads)
+    message = "Only one core worked" if running == 1 else f"One core each worked for {names}"
+    message += f", because the pool of {library} has one thread. Its size: {words.source(source)}."
+    if source == "OMP_NUM_THREADS=1" and any(process.rank is not None for process in facts.profile.processes):
         message += " torchrun sets that for every rank, unless you set it yourself."
-    evidence = {"library": library, "threads": 1, "source": source, "processes": running, "idle_cores": max(spare, 0.0)}
+    evidence = {"library": library, "threads": 1, "source": source, "processes": running, "idle_cores": spare}
     if spare < 0.6:
         fix = Fix("No other core was free, within the mask and the quota, so a larger pool would not help now.")
         return Finding("single-core", "pool-size", "note", message, evidence, 0.0, fix)
-    each = max(each, 2)
+    message += f" Meanwhile {words.amount(spare)} of {words.count(facts.capacity, 'allowed CPU')} stood idle."
+    fix = _grow_pool(facts, library, source, threads, running)
+    return Finding("single-core", "pool-size", "problem", message, evidence, spare * active_s, fix)
+
+
+def _grow_pool(facts: Facts, library: str, source: str, threads: list[Thread], running: int) -> Fix:
     variable = source.partition("=")[0] if "=" in source and " " not in source else "OMP_NUM_THREADS"
+    if variable == "OMP_THREAD_LIMIT":
+        text = f"Start {facts.launch} without `{variable}`: it caps every team, whatever `get_num_threads()` says."
+        return Fix(text, Settings(env={variable: None}))
+    each = max(math.floor(min(facts.capacity, len(facts.machine.allowed_physical)) / running), 2)
     live = _RESIZE.get(library, "%threads {}" if facts.launch == "the kernel" else "")
     text = f"Start {facts.launch} with `{variable}={each}`" + (f", or run `{live.format(each)}`." if live else ".")
-    message += f" Meanwhile {words.amount(spare)} of {words.count(facts.capacity, 'allowed CPU')} stood idle."
+    if source.startswith("set") and live:  # a call would override the variable again
+        text = f"Change the call that set it, or run `{live.format(each)}`."
     pinned = any(len(thread.affinity or facts.allowed) < each for thread in threads)
-    fix = Fix(text, Settings(threads=each, affinity="all" if pinned else None))
-    if variable == "OMP_THREAD_LIMIT":
-        text = (
-            f"Start {facts.launch} without `OMP_THREAD_LIMIT`: it caps every team, whatever `get_num_threads()` says."
-        )
-        fix = Fix(text, Settings(env={variable: None}))
-    return Finding("single-core", "pool-size", "problem", message, evidence, spare * active_s, fix)
+    return Fix(text, Settings(threads=each, affinity="all" if pinned else None))
 
 
 def _small_pool(facts: Facts) -> Finding | None:
@@ -139,7 +130,9 @@ def _small_pool(facts: Facts) -> Finding | None:
     ):
         return None
     source = pool.sources.get("threads", "unknown")
-    message = f"The pool of {pool.library} kept its {size} threads busy, on {cores} cores. Its size: {source}."
+    message = (
+        f"The pool of {pool.library} kept its {size} threads busy, on {cores} cores. Its size: {words.source(source)}."
+    )
     evidence = {"library": pool.library, "threads": size, "source": source, "idle_cores": cores - size}
     fix = Fix(f"If the other cores are yours to use, try {cores} threads.", Settings(threads=cores))
     return Finding("single-core", "pool-size", "note", message, evidence, (cores - size) * facts.wall_s, fix)
@@ -163,9 +156,11 @@ def _serial(facts: Facts, thread: Thread) -> Finding:
     if library is None:
         message = f"One core worked; whether in Python or in native code could not be seen.{where}"
     elif pool:
-        message = f"One core worked, although the pool of {pool.library} has {pool.threads or 'more'} threads. These operations are too small to share, or have no parallel version.{where}"
+        message = f"One core worked, although the pool of {pool.library} has {pool.threads or 'more'} threads."
+        message += f" These operations are too small to share, or have no parallel version.{where}"
     else:
-        message = f"One core worked, in code that uses no pool ({estimated}{words.percent(share_in(thread, re.escape(library)))} in {library}).{where}"
+        share = words.percent(share_in(thread, re.escape(library)))
+        message = f"One core worked, in code that uses no pool ({estimated}{share} in {library}).{where}"
     fix = Fix("More threads in the pools will not help. Split the work yourself, over threads or processes.")
     small = [
         pool

@@ -166,7 +166,7 @@ def _story(
     if woke:
         opening = f"After {words.line_of(woke)}{f' (in {woke.frame})' if woke.frame else ''}, "
     if endless:
-        return f"{opening}{who} never {'sleeps' if workers == 1 else 'sleep'}: the spin went on for as long as it was watched after the end."
+        return f"{opening}{who} {spins} without end: it went on for as long as it was watched afterwards."
     if after_s > in_cell_s:
         return (
             f"{opening}{who} kept spinning for {words.seconds(facts.summary.tail_s or 0.0)} after the code had ended."

@@ -40,16 +40,17 @@ def pinned_main_thread(report: ThreadReport) -> Finding | None:
         return None
     cause, fix, set_by = explain_mask(report.env, report.pools, "the kernel")
     everyone = all(thread.affinity == mask for thread in report.threads)  # as `%threads --affinity` leaves it
+    chosen = everyone and not set_by
     message = (
-        f"{'All threads are' if everyone else 'The main thread is'} confined to CPU {format_cpus(mask)}, of the allowed {format_cpus(allowed)}. "
-        f"New threads and child processes, such as loader workers, inherit that. {'' if everyone and not set_by else cause}"
-    )
+        f"{'All threads are' if everyone else 'The main thread is'} confined to CPU {format_cpus(mask)}, of the "
+        f"allowed {format_cpus(allowed)}. New threads and child processes, such as loader workers, inherit that."
+    ) + ("" if chosen else f" {cause}")
     evidence = {"cpus": list(mask), "allowed": list(allowed), "set_by": set_by}
     return Finding(
         "affinity-narrowed",
         None,
-        "note" if everyone and not set_by else "problem",
-        message.strip(),
+        "note" if chosen else "problem",
+        message,
         evidence,
         None,
         fix,

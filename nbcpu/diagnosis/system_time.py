@@ -73,7 +73,7 @@ def _explain(facts: Facts, cause: str | None, faults: int, switches: int) -> tup
     if cause == "page-faults":
         text = (
             "Reuse large buffers (`out=`, in-place operations), or let the allocator keep what is freed: "
-            f"start {facts.launch} with `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296`, at the price of more memory."
+            f"start {facts.launch} with `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296`, which uses more memory."
         )
         keep: dict[str, str | None] = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
         return f"It served {faults:,} page faults: new memory is mapped and zeroed as it is first touched.", Fix(
@@ -100,6 +100,8 @@ def _explain(facts: Facts, cause: str | None, faults: int, switches: int) -> tup
         return f"Threads {woken}.", Fix("Hand over larger pieces of work, less often, or use fewer threads.")
     size, cpus = facts.most_at_once(team.workers) + 1, max(math.floor(facts.capacity), 1)
     fewer = max(min(size, cpus) // 4, 1)
-    detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}: each job is too small to be worth sharing."
-    text = f"Use fewer threads, such as `torch.set_num_threads({fewer})` or `OMP_NUM_THREADS={fewer}`; `%%cputune` finds the best count."
+    detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}."
+    detail += " Each job is too small to be worth sharing."
+    text = f"Use fewer threads, such as `torch.set_num_threads({fewer})` or `OMP_NUM_THREADS={fewer}`."
+    text += f" `{'%%cputune' if facts.launch == 'the kernel' else 'nbcpu tune'}` finds the best count."
     return detail, Fix(text, Settings(threads=fewer))

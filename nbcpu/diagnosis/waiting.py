@@ -109,12 +109,14 @@ def _starved(facts: Facts, consumer: Thread, workers: list[Thread]) -> Finding |
     knob = "`num_workers`" if is_loader else "the number of workers"
     tune = "; `%%cputune --param` finds the best count" if facts.launch == "the kernel" else ""
     if load < 0.5:
-        message += f"The workers were on a CPU only {words.percent(load)} of the time: they wait too, for storage, the network or their own start."
+        message += f"The workers were on a CPU only {words.percent(load)} of the time:"
+        message += " they wait too, for storage, the network or their own start."
         text = (
             f"Raise {knob}, even past the number of cores{tune}. If each epoch is short, set `persistent_workers=True`."
         )
     elif idle_cores >= 0.5:
-        message += f"{'It was' if running == 1 else 'They were'} {words.percent(load)} busy, while {words.amount(idle_cores)} cores stood idle."
+        message += f"{'It was' if running == 1 else 'They were'} {words.percent(load)} busy,"
+        message += f" while {words.amount(idle_cores)} cores stood idle."
         text = f"Raise {knob} to about {running + max(math.floor(idle_cores + 0.5), 1)}{tune}."
     else:
         message += "They already fill the CPUs."
@@ -132,10 +134,10 @@ def stalled(facts: Facts) -> Finding | None:
         alone = not any(other.owner == "openmp" for other in facts.threads_of(thread.pid))
         if thread.waits.get("barrier", 0.0) >= _STALL_S and process and process.forked and alone:
             message = (
-                f"A forked process hung in OpenMP for {words.seconds(thread.waits['barrier'])}. Process {thread.pid} waits at a "
-                "barrier for its parent's workers, which a fork does not copy."
+                f"A forked process hung in OpenMP for {words.seconds(thread.waits['barrier'])}. "
+                f"Process {thread.pid} waits at a barrier for its parent's workers, which a fork does not copy."
             )
-            text = 'Start processes with `multiprocessing.get_context("spawn")`, or use one thread before the fork or in the child.'
+            text = 'Use `multiprocessing.get_context("spawn")`, or one thread before the fork or in the child.'
             evidence = {"pid": thread.pid, "waits": thread.waits, "forked": True}
             return Finding(
                 "stalled", None, "problem", message, evidence, thread.waits["barrier"], Fix(text, Settings(threads=1))

@@ -39,5 +39,10 @@ def code(text: str, longest: int = 60) -> str:
     return f"`{text if len(text) <= longest else text[: longest - 1] + '…'}`"
 
 
+def source(text: str) -> str:
+    """Where a setting came from."""
+    return code(text) if "=" in text and " " not in text else text
+
+
 def line_of(line: Line) -> str:
     return f"line {line.line}" + (f", {code(line.source)}" if line.source else "")

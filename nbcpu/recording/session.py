@@ -113,7 +113,7 @@ class Session:
         if summary.wall_s > 0.5 and summary.samples < 0.75 * expected:
             notices += (
                 f"Only {summary.samples} of {expected:.0f} intervals were observed, with gaps of up to "
-                f"{summary.max_gap_s:.2f} s: the sampler had too much to read, or could not run. Totals are still exact.",
+                f"{summary.max_gap_s:.2f} s: the sampler had too much to read, or could not run. Totals are exact.",
             )
         return source.complete(dataclasses.replace(profile, summary=summary, threads=tuple(threads), notices=notices))
 

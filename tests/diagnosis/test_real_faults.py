@@ -88,7 +88,9 @@ FAULTS = {
     ),
     "pinned by a call": (
         "affinity-narrowed",
-        f"{PRODUCTS[0]}\ndef pin(cpus): [os.sched_setaffinity(int(t), cpus) for t in os.listdir('/proc/self/task')]\nnbcpu.threads(); pin({CPUS[:1]})",
+        f"{PRODUCTS[0]}\n"
+        "def pin(cpus): [os.sched_setaffinity(int(t), cpus) for t in os.listdir('/proc/self/task')]\n"
+        f"nbcpu.threads(); pin({CPUS[:1]})",
         PRODUCTS[1],
         {},
         f"pin({CPUS})",
@@ -159,7 +161,9 @@ HEALTHY = {
         "for _ in range(200_000): a + a",
     ),
     "training": (
-        "import torch; from torch import nn; x = torch.ones(512, 1024)\nmodel = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))\noptimizer = torch.optim.Adam(model.parameters())",
+        "import torch; from torch import nn; x = torch.ones(512, 1024)\n"
+        "model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))\n"
+        "optimizer = torch.optim.Adam(model.parameters())",
         "for _ in range(60):\n    optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()",
     ),
 }
@@ -199,7 +203,8 @@ def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in():
 
 
 def test_two_runtimes_that_take_turns_are_the_root_cause():
-    setup = "import sklearn.cluster, torch, numpy; a = torch.ones(400_000); x = numpy.random.rand(3000, 8)\nmodel = sklearn.cluster.KMeans(4).fit(x)"
+    setup = "import sklearn.cluster, torch, numpy; a = torch.ones(400_000); x = numpy.random.rand(3000, 8)"
+    setup += "\nmodel = sklearn.cluster.KMeans(4).fit(x)"
     block = "end = time.time() + 1\nwhile time.time() < end: a.add_(1); model.predict(x)"
     assert "duplicate-runtime" in labels(result := profile(setup, block)) + labels(result, "note")
     assert len(labels(result)) == 1

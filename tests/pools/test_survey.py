@@ -121,9 +121,10 @@ def test_settings_are_read_back_and_undone():
         from nbcpu.api.threads import reset_threads, set_threads
         def state(report):
             sizes = {pool.threads for pool in report.pools if pool.settable}
-            return sorted(sizes), sorted({thread.affinity for thread in report.threads}), os.environ.get("OMP_NUM_THREADS")
+            masks = {thread.affinity for thread in report.threads}
+            return sorted(sizes), sorted(masks), os.environ.get("OMP_NUM_THREADS")
         changed = set_threads(1, str(min(os.sched_getaffinity(0))))
-        result = [state(changed), changed.changes, [finding.code for finding in changed.findings if finding.severity == "problem"]]
+        result = [state(changed), changed.changes, [finding.code for finding in changed.findings]]
         result.append(state(reset_threads()))
     """
     changed, said, problems, restored = evaluate(code, {"MKL_DYNAMIC": "false"})

@@ -6,7 +6,9 @@ from tests.scripts import compile_library, labels, profile
 
 DRIVER = """
 #include <time.h>
-void synchronise(int rounds) { for (volatile int i = 0; i < rounds; i++) { struct timespec now; clock_gettime(1, &now); } }
+void synchronise(int rounds) {
+    for (volatile int i = 0; i < rounds; i++) { struct timespec now; clock_gettime(1, &now); }
+}
 """
 NVML = """
 import os, types

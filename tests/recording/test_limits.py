@@ -60,7 +60,8 @@ def test_with_no_schedstat_load_or_cgroup_those_are_unknown():
                 return b"cpu  0 0 0 0 0 0 0 0\\ncpu0 0 0 0 0 0 0 0 0\\n"
             return None if str(path).endswith(("schedstat", "cgroup", "syscall", "/io")) else real(path)
         procfs.read = as_in_gvisor
-        child = subprocess.Popen([sys.executable, "-c", "import time\\ntime.sleep(0.4)\\nwhile time.process_time() < 1: sum(range(9999))\\ntime.sleep(0.2)"])
+        work = "from time import *\\nsleep(0.4)\\nwhile process_time() < 1: sum(range(9999))\\nsleep(0.2)"
+        child = subprocess.Popen([sys.executable, "-c", work])
         time.sleep(0.1)
         result = attach(child.pid, 0.01, lambda: False).to_dict()
     """
@@ -87,7 +88,7 @@ def test_the_psutil_path_needs_no_linux_only_module():
         sys.modules.update(fcntl=None, resource=None, termios=None, pwd=None)
         for name in ("sched_getaffinity", "sched_setaffinity", "fork", "register_at_fork", "sysconf", "RTLD_NOLOAD"):
             delattr(os, name)
-        for name in ("api.profiling", "api.threads", "api.tuning", "recording.sampler", "recording.portable", "pools.snapshot"):
+        for name in "api.profiling api.threads api.tuning recording.sampler recording.portable pools.snapshot".split():
             importlib.import_module(f"nbcpu.{name}")
         result = len(nbcpu.threads().threads)
     """

@@ -11,7 +11,7 @@ WORKLOADS = {
     "brief threads": "for _ in range(1500):\n    (t := threading.Thread(target=burn, args=(0.001,))).start(); t.join()",
     "children that end": f"for _ in range(4): subprocess.run({CHILD.format(40_000_000)})",
     "brief grandchildren": "subprocess.run(['sh', '-c', 'for i in $(seq 3000); do /bin/true; done'])",
-    "a process pool": "import multiprocessing as m\nwith m.get_context('fork').Pool(2) as pool:\n    pool.map(burn, [0.2] * 8)",
+    "a process pool": "import multiprocessing as m\nwith m.Pool(2) as pool:\n    pool.map(burn, [0.2] * 8)",
 }
 
 
@@ -54,7 +54,8 @@ def test_workers_that_outlive_the_block_and_those_that_came_before_it_are_follow
 
 def test_a_strangers_load_is_told_apart():
     code = f"""
-        stranger = int(subprocess.check_output(["sh", "-c", "taskset -c {CPUS[0]} timeout 20 yes >/dev/null & echo $!"]))
+        detached = "taskset -c {CPUS[0]} timeout 20 yes >/dev/null & echo $!"
+        stranger = int(subprocess.check_output(["sh", "-c", detached]))
         try:
             with nbcpu.profile() as p:
                 time.sleep(0.8)
