@@ -23,9 +23,8 @@ def high_sys(facts: Facts) -> Finding | None:
     sys_s = (facts.summary.sys_s or 0.0) - yielding_s
     if sys_s < max(_NOTE_SHARE * facts.cpu_s, _LEAST_S, 0.1 * facts.wall_s):
         return None
-    faults, switches = (
-        sum(counts) for counts in zip(*((t.page_faults or 0, t.switches or 0) for t in threads), strict=True)
-    )
+    faults = sum(thread.page_faults or 0 for thread in threads)
+    switches = sum(thread.switches or 0 for thread in threads)
     cause = _cause(facts, sys_s, faults, switches)
     headline = (
         f"{words.percent(sys_s, facts.cpu_s)} of the CPU time, {words.seconds(sys_s)}, went to the operating system."

@@ -19,12 +19,12 @@ from nbcpu.pools.owners import with_rpc_workers
 from nbcpu.recording.census import Census
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.estimated import Estimator, callers_time
-from nbcpu.recording.load import Load, spread_over_free_load
+from nbcpu.recording.load import Load, place_on_cpus
 from nbcpu.recording.measured import Sampling
 from nbcpu.recording.nvml import Gpus
 from nbcpu.recording.perf import how_to_allow
 from nbcpu.recording.tree import Tree
-from nbcpu.recording.window import Task, Usage, Window, clock, unlisted_task
+from nbcpu.recording.window import Span, Task, Usage, Window, clock, unlisted_task
 
 _DISCOVERY_SHARE = 0.01  # of one CPU, on a machine where processes start all the time
 _LIGHT_TICKS = 4  # while every CPU is busy, threads seldom move: all but one tick in four read only run times
@@ -32,8 +32,6 @@ _MOSTLY_MEASURED = 0.9
 
 
 class LinuxSource:
-    tick_share = 0.03
-
     def __init__(self, root: int, hidden: Collection[int], machine: Machine, interval_s: float, use_perf: bool) -> None:
         self._machine, self._interval_s = machine, interval_s
         self._sampling: Sampling | None = None
@@ -102,6 +100,7 @@ class LinuxSource:
         if self._gpus:
             window.gpu_shares = self._gpus.read(start, end, tree.processes.keys())
         self._add_usages(window)
+        window.live_threads = sum(len(process.threads) for process in tree.processes.values())
         self._arrivals, self._reads = [], [end]
         tree.next_window()
         return window
@@ -131,8 +130,9 @@ class LinuxSource:
                 if sampling:
                     sampling.forget(process, thread)
         if left_s > 1e-6:
-            spans = spread_over_free_load(window, left_s - left_sys_s, left_sys_s, self._machine.allowed)
-            window.usages.append(Usage(unlisted_task(self._tree.root), spans))
+            rest = Span(window.start, window.end, None, left_s - left_sys_s, 0.0, left_sys_s)
+            window.usages.append(Usage(unlisted_task(self._tree.root), [rest]))
+        place_on_cpus(window, self._machine.allowed)
 
     def end_of_cell(self) -> None:
         self._census.close_waits(self._tree.read_at)

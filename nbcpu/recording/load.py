@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Collection
 
 from nbcpu.machine import procfs
@@ -32,15 +34,19 @@ class Load:
         return busy
 
 
-def spread_over_free_load(window: Window, user_s: float, sys_s: float, allowed: Collection[int]) -> list[Span]:
-    """Spans for time on unknown CPUs: it goes where the load is that the window's threads do not explain."""
-    unexplained = {cpu: window.busy_s[cpu] for cpu in allowed if cpu in window.busy_s}
-    for span in (span for usage in window.usages for span in usage.spans):
-        if span.cpu in unexplained:
-            unexplained[span.cpu] -= span.work + span.spin + span.system
-    weights = {cpu: seconds for cpu, seconds in unexplained.items() if seconds > 0} or dict.fromkeys(allowed, 1.0)
-    total = sum(weights.values())
-    return [
-        Span(window.start, window.end, cpu, user_s * weight / total, 0.0, sys_s * weight / total)
-        for cpu, weight in weights.items()
-    ]
+def place_on_cpus(window: Window, allowed: Collection[int]) -> None:
+    """Put time whose CPU is unknown where the most load is still unexplained, within its thread's mask."""
+    unplaced = [usage for usage in window.usages if any(span.cpu is None for span in usage.spans)]
+    left: dict[int | None, float] = defaultdict(float, window.busy_s.items())
+    for span in (span for usage in window.usages for span in usage.spans) if unplaced else ():
+        left[span.cpu] -= span.work + span.spin + span.system
+    for usage in unplaced:
+        spans, usage.spans = usage.spans, [span for span in usage.spans if span.cpu is not None]
+        for span in (span for span in spans if span.cpu is None):
+            seconds = span.work + span.spin + span.system
+            # The sum of many brief threads may need several CPUs.
+            pieces = 4 * math.ceil(seconds / max(span.end - span.start, 0.01)) if usage.task.tid is None else 1
+            for _ in range(pieces):
+                cpu = max(usage.task.mask or allowed, key=left.__getitem__)
+                left[cpu] -= seconds / pieces
+                usage.spans.append(Span(*span[:2], cpu, span.work / pieces, span.spin / pieces, span.system / pieces))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -15,7 +14,7 @@ from nbcpu.machine.affinity import PER_THREAD, mask_of
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.pools.foreign import runtime_files
-from nbcpu.recording.load import spread_over_free_load
+from nbcpu.recording.load import place_on_cpus
 from nbcpu.recording.processes import Identity, describe_processes
 from nbcpu.recording.window import Span, Task, Usage, Window, clock, unlisted_task
 
@@ -37,7 +36,6 @@ class _Watched:
 
 class PortableSource:
     name, ticks_each_interval, knows_waits = "psutil", True, False
-    tick_share = 0.08  # its reads cost ten times those of /proc
 
     def __init__(self, root: int, hidden: Collection[int], machine: Machine, interval_s: float) -> None:
         self._root, self._hidden, self._machine, self._interval_s = root, set(hidden), machine, interval_s
@@ -82,6 +80,7 @@ class PortableSource:
         window = Window(reads[0], reads[-1], [], self._arrivals, self._read_busy())
         window.samples = min(len(reads) - 1, (window.end - window.start) / self._interval_s)
         window.gap_s = max(later - earlier for earlier, later in itertools.pairwise(reads))
+        window.live_threads = sum(len(watched.threads) for watched in self._watched.values())
         owed = self._owed_user_s + self._owed_sys_s
         if owed > 2 * _TICK_S * (len(self._spans) + 1) or (thorough and owed > _TICK_S):
             system = min(max(self._owed_sys_s, 0.0), owed)
@@ -89,23 +88,12 @@ class PortableSource:
             self._owe(system - owed, -system)
         elif owed < -4 * _TICK_S and self._ended_at < window.start - 0.2:  # this system has no children's times
             self._owed_user_s = self._owed_sys_s = 0.0
-        self._place_on_cpus(window)
-        self._arrivals, self._spans, self._reads = [], {}, reads[-1:]
-        return window
-
-    def _place_on_cpus(self, window: Window) -> None:
-        """Each span goes to the CPU in its thread's mask that has the most load still unexplained."""
-        total_s = sum(span.work + span.system for spans in self._spans.values() for span in spans)
-        shares = spread_over_free_load(window, total_s, 0.0, self._machine.allowed)
-        left = defaultdict(float, {share.cpu: share.work for share in shares})
         for task, spans in self._spans.items():
             task.mask = self._mask(task) or task.mask
-            cpus, placed = task.mask or self._machine.allowed, []
-            for span in spans:
-                cpu = max(cpus, key=left.__getitem__)
-                left[cpu] -= span.work + span.system
-                placed.append(span._replace(cpu=cpu))
-            window.usages.append(Usage(task, placed))
+            window.usages.append(Usage(task, spans))
+        place_on_cpus(window, self._machine.allowed)
+        self._arrivals, self._spans, self._reads = [], {}, reads[-1:]
+        return window
 
     def end_of_cell(self) -> None:
         for pid, watched in self._watched.items():

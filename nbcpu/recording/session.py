@@ -23,7 +23,8 @@ from nbcpu.recording.window import Source, Window, clock
 
 LONGEST_TAIL_S = 0.5
 _WINDOW_S, _CROWDED_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 0.5, 0.8  # perf's buffers hold a second
-_WINDOW_SHARE = 0.015  # of one CPU, at most
+_WINDOW_SHARE, _TICK_SHARE = 0.015, 0.03  # of one CPU, at most
+_SPARE_TICK_SHARE, _FEW_THREADS = 0.1, 100  # with a CPU to spare and few threads, keeping the interval matters more
 # Between looks at the cell's line: while every CPU works, while one is idle, and while spin is most of the load.
 _LOOK_BUSY_S, _LOOK_IDLE_S, _LOOK_SPIN_S = 0.04, 0.01, 0.002
 
@@ -50,7 +51,7 @@ class Session:
         self._tick_costs: deque[float] = deque([0.0] * 5, maxlen=9)
         self._window_costs: deque[float] = deque([0.0] * 2, maxlen=5)
         self._libraries: Counter[str] = Counter()
-        self._one_core, self._crowded = True, False
+        self._one_core, self._crowded, self._live_threads = True, False, 0
         self._affordable_tick_s = self._affordable_window_s = 0.0
         self._tail_s = 0.0
         self._started = self._ended = source.begin()
@@ -81,7 +82,7 @@ class Session:
         (self._window_costs if closes else self._tick_costs).append(self._spent_s - before)
         if closes:
             self._affordable_window_s = min(statistics.median(self._window_costs) / _WINDOW_SHARE, _LONGEST_WINDOW_S)
-            self._affordable_tick_s = statistics.median(self._tick_costs) / self.source.tick_share
+            self._affordable_tick_s = statistics.median(self._tick_costs) / _TICK_SHARE
         self._schedule(now)
 
     def end_cell(self) -> None:
@@ -136,7 +137,7 @@ class Session:
     def _add(self, window: Window, last: bool = False) -> None:
         self._ledger.add(window)
         self.lines.add(window, last)
-        self._ended = window.end
+        self._ended, self._live_threads = window.end, window.live_threads
         spans = [span for usage in window.usages for span in usage.spans]
         length, spin = max(window.end - window.start, 1e-9), sum(span.spin for span in spans)
         busy = spin + sum(span.work + span.system for span in spans)
@@ -156,7 +157,8 @@ class Session:
         if not self.source.ticks_each_interval:
             self._next_tick = self._next_look
         elif now >= self._next_tick:
-            tick_s = max(self._interval_s, affordable)
+            spare = not self._crowded and self._live_threads < _FEW_THREADS
+            tick_s = max(self._interval_s, affordable * (_TICK_SHARE / _SPARE_TICK_SHARE if spare else 1))
             self._next_tick = max(self._next_tick + tick_s, now + tick_s / 2)
         self._wake_at = min(self._next_tick, now + _WINDOW_S)
         if self._stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups

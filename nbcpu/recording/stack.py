@@ -12,12 +12,10 @@ import functools
 import os
 import struct
 import sys
-import time
 import types
 from typing import NamedTuple
 
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.pools.owners import is_plumbing, library_name
+from nbcpu.recording.native_stack import NativeStack
 
 
 class _Layout(NamedTuple):
@@ -72,7 +70,7 @@ class StackReader:
         self._layout = _LAYOUTS[sys.version_info[:2]]
         self._memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         self._state, self._file, self._function = state, file, function
-        self._space, self._mapped_until = AddressSpace(pid), 0.0
+        self._native = NativeStack(pid, self._memory)
         self._names: dict[int, tuple[str, str]] = {}  # a freed code object's address is reused, so only a hint
         try:
             self._word(state)
@@ -100,14 +98,7 @@ class StackReader:
                 return "python"
             offset = _C_FRAME_AT.get(sys.version_info[:2])
             top = self._word(self._state + offset) if offset else self._entry_frame()
-            words = struct.unpack("192Q", os.pread(self._memory, 1536, top - 1536))
-            if time.monotonic() > self._mapped_until:
-                self._mapped_until = time.monotonic() + 0.5
-                self._space.refresh()
-            for code in filter(None, map(self._space.code_at, reversed(words))):
-                if not is_plumbing(code) and not code.name.startswith(("python", "libpython")):
-                    return library_name(code.path)
-            return "python"
+            return self._native.library_below(top)
         return None
 
     def _walk(self) -> Sighting | None:

@@ -139,10 +139,8 @@ class Tree:
                 self._owed_s -= process.explained_s + process.children_s
                 self._owed_sys_s -= process.explained_sys_s + process.children_sys_s
             elif process.pid not in self.hidden:
-                due, due_sys = (
-                    process.clock_s - process.explained_s,
-                    process.stat.sys_ticks * TICK_S - process.explained_sys_s,
-                )
+                due = process.clock_s - process.explained_s
+                due_sys = process.stat.sys_ticks * TICK_S - process.explained_sys_s
                 paid, paid_sys, rest, rest_sys = self._pay(due, due_sys, ended, sampled_s, systems, start)
                 process.explained_s, process.explained_sys_s = (
                     process.explained_s + paid,
@@ -174,7 +172,7 @@ class Tree:
         weights = [seconds + min(thread.run_s, 0.01) + 1e-5 for thread, seconds in zip(ended, unread, strict=True)]
         rest, per_weight = total, total / sum(weights) if ended else 0.0
         for thread, weight in zip(ended, weights, strict=True):
-            since = thread.steps[-1][1] if thread.steps else start
+            since = thread.steps[-1][1] if thread.steps else max(start, thread.task.started - TICK_S)
             until = max(thread.task.ended or 0.0, since + 1e-6)
             seconds = min(weight * per_weight, until - since + TICK_S)
             thread.steps.append((since, until, thread.task.cpu, seconds))

@@ -61,6 +61,7 @@ class Window:
     arrivals: list[Task] = field(default_factory=list)  # threads first seen in it
     busy_s: dict[int, float] = field(default_factory=dict)  # by CPU, everybody's; may be off by a tick either way
     gpu_shares: dict[int, float] = field(default_factory=dict)
+    live_threads: int = 0
     samples: float = 1  # intervals that were observed
     gap_s: float = 0.0  # the longest stretch that was not
 
@@ -68,7 +69,6 @@ class Window:
 class Source(Protocol):
     name: str
     ticks_each_interval: bool  # False where the operating system samples for us
-    tick_share: float  # of one CPU: the most that ticks may cost
     knows_waits: bool  # run-queue waits and switches
 
     def begin(self) -> float:

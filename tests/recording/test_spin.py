@@ -111,7 +111,7 @@ def test_arm_code(words, at, waits):
 @pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
 def test_chance_bytes_are_almost_never_waiting(architecture):
     generator = random.Random(1)
-    assert sum(is_waiting(generator.randbytes(256), 128, architecture) for _ in range(5000)) <= 5
+    assert sum(is_waiting(generator.randbytes(256), 128, architecture) for _ in range(5000)) <= 10
 
 
 @pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])

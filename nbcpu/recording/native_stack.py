@@ -1,0 +1,38 @@
+"""Guess from a running thread's C stack which library it is in. Without perf, nothing tells its stack pointer."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable
+
+from nbcpu.machine.memory import AddressSpace
+from nbcpu.pools.owners import is_plumbing, library_name
+
+_DEPTH, _NEAR, _PIECE = 65_536, 8192, 256  # bytes
+
+
+class NativeStack:
+    def __init__(self, pid: int, memory: int) -> None:
+        self._space, self._memory = AddressSpace(pid), memory
+        self._mapped_until = 0.0
+
+    def library_below(self, top: int) -> str:
+        """`top` is in the interpreter's innermost C frame. Below it, live frames lie among the remains of old ones."""
+        if time.monotonic() > self._mapped_until:
+            self._mapped_until = time.monotonic() + 0.5
+            self._space.refresh()
+        before, after = (os.pread(self._memory, _DEPTH, top // 8 * 8 - _DEPTH) for _ in range(2))
+        words = memoryview(after).cast("Q")
+        pieces = reversed(range(0, len(after), _PIECE))
+        changed = next((at for at in pieces if before[at : at + _PIECE] != after[at : at + _PIECE]), None)
+        # What changes is live, and so are the frames above it. Failing that, the first call out of Python is.
+        found = None if changed is None else self._first(words[changed // 8 : (changed + _NEAR) // 8])
+        library = found or self._first(reversed(words[-_NEAR // 8 :])) or "python"
+        return "libtorch_cpu" if library == "libtorch_python" else library  # a call that lasts is past the binding
+
+    def _first(self, words: Iterable[int]) -> str | None:
+        for code in filter(None, map(self._space.code_at, filter(None, words))):
+            if not is_plumbing(code) and not code.name.startswith(("python", "libpython")):
+                return library_name(code.path)
+        return None
