@@ -13,6 +13,7 @@ from nbcpu.model.threads import Pool, Thread
 
 GPU_BOUND = 0.85
 _ONE_CORE = (0.6, 1.25)
+_LEAST_IDLE_S = 0.3
 _IN_POOL = 0.35  # of a thread's work; a short script spends the rest on its imports
 _LARGE_OPERATIONS = 0.85  # below it torch's time is mostly dispatch, which no thread can share
 # The libraries in which each pool's work is done.
@@ -100,7 +101,8 @@ def _pools_of_one(facts: Facts) -> Finding | None:
         return Finding("single-core", "pool-size", "note", message, evidence, 0.0, fix)
     message += f" Meanwhile {words.amount(spare)} of {words.count(facts.capacity, 'allowed CPU')} stood idle."
     fix = _grow_pool(facts, library, source, threads, running)
-    return Finding("single-core", "pool-size", "problem", message, evidence, spare * active_s, fix)
+    severity = "problem" if spare * active_s >= _LEAST_IDLE_S else "note"
+    return Finding("single-core", "pool-size", severity, message, evidence, spare * active_s, fix)
 
 
 def _grow_pool(facts: Facts, library: str, source: str, threads: list[Thread], running: int) -> Fix:

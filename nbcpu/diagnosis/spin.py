@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -33,8 +34,8 @@ _KINDS = {"openmp": "OpenMP threads", "openblas": "OpenBLAS threads", "onnxrunti
 def burnt_by(thread: Thread) -> float:
     """Its spin, with the system time of a worker that waits by calling sched_yield."""
     spin_s = (thread.spin_s or 0.0) - (thread.gpu_wait_s or 0.0)
-    yields = thread.is_worker and spin_s > 0.5 * (thread.user_s or 0.0)
-    sleeps_rarely = (thread.switches or 0) < 2000 * (thread.cpu_s or 0.0)
+    yields = thread.is_worker and spin_s > 0.3 * (thread.user_s or 0.0)
+    sleeps_rarely = (thread.switches or 0) < 10_000 * (thread.cpu_s or 0.0)
     return spin_s + (thread.sys_s or 0.0) * (yields and sleeps_rarely)
 
 
@@ -45,6 +46,9 @@ def spin_wait(facts: Facts, contended: bool) -> Iterator[Finding]:
         return
     by_library: dict[str, list[Team]] = defaultdict(list)
     for team in facts.teams + _lone_spinners(facts):
+        if team.pool is None:  # not a team of equals: one thread may poll while the others sleep
+            spinners = tuple(w for w in team.workers if burnt_by(w) + (w.tail_spin_s or 0.0) > 0.1 * (w.cpu_s or 0.0))
+            team = dataclasses.replace(team, workers=spinners or team.workers)
         # Passive workers are caught in their barrier only on the way to sleep; only perf can tell that from spin.
         if not (team.pool and team.pool.wait_policy == "passive" and facts.summary.spin_method != "measured"):
             by_library[team.library].append(team)
@@ -86,10 +90,10 @@ def _judge(facts: Facts, teams: list[Team], contended: bool) -> Finding | None:
     for team in teams:
         threads = facts.threads_of(team.pid)
         excused_s = min(wait_of(threads), facts.wall_s) if contended else 0.0
-        busiest = max(
-            (other for other in facts.teams if other.pid == team.pid), key=lambda t: cpu_of(t.workers), default=None
-        )
-        callers = [thread for thread in threads if not thread.is_worker] if team is busiest else []
+        rivals = [other for other in facts.teams if other.pid == team.pid]
+        called = max(rivals, key=lambda other: (other.pool is not None, cpu_of(other.workers)), default=None)
+        is_called = called is not None and (called.owner, called.pool) == (team.owner, team.pool)
+        callers = [thread for thread in threads if not thread.is_worker] if is_called else []
         in_cell_s += sum(max(burnt_by(thread) - excused_s, 0.0) for thread in (*team.workers, *callers))
     after_s = sum(worker.tail_spin_s or 0.0 for worker in workers)
     cost_s, all_s = in_cell_s + after_s, facts.cpu_s + (facts.summary.tail_cpu_s or 0.0)
@@ -102,7 +106,8 @@ def _judge(facts: Facts, teams: list[Team], contended: bool) -> Finding | None:
         return None
     team, estimated = teams[0], facts.summary.spin_method != "measured"
     woke, burnt = _lines(facts) if in_cell_s >= after_s else (_waking_line(facts, None), None)
-    if any(team.pid != facts.root for team in teams):  # the cell's lines say nothing of another process
+    # The cell's lines say nothing of another process, or of a thread that polls whatever the cell does.
+    if any(team.pid != facts.root for team in teams) or team.owner == "torch-rpc":
         woke = burnt = None
     kind = _KINDS.get(team.owner, "threads" if team.owner == "unknown" else f"threads of {team.owner}")
     message = (
@@ -142,10 +147,12 @@ def _waking_line(facts: Facts, burnt: Line | None) -> Line | None:
         return None
     if (best.pool_work_s or 0.0) > max(0.25, 2 * chance) * best.wall_s and best.samples >= 5:
         return best
-    # Jobs too brief to be caught. If one line sleeps, or is all Python, the pool's jobs come from the longest other.
-    longest = max(others, key=lambda line: line.wall_s)
+    # The jobs are too brief to be caught. They come from the line with the long native calls, or that does not sleep.
+    caller = max(others, key=lambda line: line.long_calls)
+    if caller.long_calls >= max(2, 2 * burnt.long_calls if burnt else 0):
+        return caller
     sleeps = burnt is None or (burnt.cpu_s or 0.0) - (burnt.spin_s or 0.0) < 0.3 * burnt.wall_s
-    return longest if sleeps or (longest.pool_work_s or 0.0) > 2 * chance * longest.wall_s else None
+    return max(others, key=lambda line: line.wall_s) if sleeps else None
 
 
 def _story(
@@ -179,6 +186,9 @@ def _story(
 def _fix(facts: Facts, team: Team, share: float, after_the_end: bool) -> Fix:
     if team.owner == "onnxruntime":
         return Fix('Make the session with `options.add_session_config_entry("session.intra_op.allow_spinning", "0")`.')
+    if team.owner == "torch-rpc":
+        text = "TensorPipe's shared-memory and InfiniBand transports poll. To use sockets alone, pass "
+        return Fix(text + '`rpc.TensorPipeRpcBackendOptions(_transports=["uv"])`.')
     if team.library not in _PASSIVE:
         return Fix("Look for that library's setting to block instead of spin, or give it fewer threads.")
     if team.pool and team.pool.wait_policy == "passive":

@@ -59,6 +59,7 @@ class Line:
     source: str = ""
     samples: int = 0
     pool_work_s: float | None = None  # work that pool workers did meanwhile: such a line wakes the pool
+    long_calls: int = 0  # samples in a lasting native call while a pool spun: only such calls are shared out
     frame: str | None = None  # the busiest Python frame below it, as "function (file:line)"
 
 

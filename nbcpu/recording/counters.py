@@ -11,7 +11,7 @@ from nbcpu.machine import procfs
 from nbcpu.machine.affinity import mask_of
 from nbcpu.machine.memory import AddressSpace
 from nbcpu.machine.procfs import TICK_S
-from nbcpu.recording.window import Task
+from nbcpu.recording.window import Span, Task
 
 _UNEXPLAINED_S = 0.0002  # less of a process's time than this is not worth a look at its sleeping threads
 
@@ -105,6 +105,13 @@ class ThreadCounters:
         charge = min(max(due, 0.0), seconds)
         self.charged_sys_s += charge
         return charge
+
+    def spans(self, spin_s: float, system_s: float) -> list[Span]:
+        """The window's steps, each with the same shares of spin and system time."""
+        run_s = sum(step[3] for step in self.steps)
+        spin, system = spin_s / run_s, system_s / run_s
+        work = max(1 - spin - system, 0.0)
+        return [Span(start, end, cpu, ran * work, ran * spin, ran * system) for start, end, cpu, ran in self.steps]
 
     def rest(self) -> None:
         self.active = False

@@ -13,7 +13,7 @@ from nbcpu.machine.syscalls import ARCHITECTURE
 from nbcpu.pools.owners import descriptor_of, outer_frames
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.spin import calls_directly
-from nbcpu.recording.window import Span, Usage
+from nbcpu.recording.window import Usage
 
 _FORK_JOIN = ("openmp", "openblas", "onnxruntime")
 _SLEEPS_OFTEN = 2000  # wake-ups per second of CPU time: such a worker does not spin for long
@@ -58,11 +58,7 @@ class Estimator:
                 spin_s = user_s * max(1 - callers_s / run_s, 0.0)
         if probe:  # older looks fade, and stand in for a window that has none
             probe.looks, probe.waits = probe.looks / 100, probe.waits / 100
-        shares = (user_s - spin_s) / run_s, spin_s / run_s, system_s / run_s
-        return Usage(
-            thread.task,
-            [Span(*step[:3], step[3] * shares[0], step[3] * shares[1], step[3] * shares[2]) for step in thread.steps],
-        )
+        return Usage(thread.task, thread.spans(spin_s, system_s))
 
     def forget(self, thread: ThreadCounters) -> None:
         self._probes.pop(thread, None)

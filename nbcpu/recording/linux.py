@@ -90,7 +90,7 @@ class LinuxSource:
         tree.read_window(thorough)
         end, reads = tree.read_at, [*self._reads, tree.read_at]
         window = Window(start, end, [], self._arrivals, self._load.read())
-        if self._sampling and self._sampling.collect():
+        if self._sampling and self._sampling.collect() and not self.ticks_each_interval:
             window.samples, window.gap_s = (end - start) / self._interval_s, min(self._interval_s, end - start)
         else:
             window.samples = min(len(reads) - 1, (end - start) / self._interval_s)
@@ -101,6 +101,9 @@ class LinuxSource:
             window.gpu_shares = self._gpus.read(start, end, tree.processes.keys())
         self._add_usages(window)
         window.live_threads = sum(len(process.threads) for process in tree.processes.values())
+        if self._sampling:
+            self._sampling.pace(window, len(self._machine.allowed))
+            self.ticks_each_interval = self._sampling.is_resting
         self._arrivals, self._reads = [], [end]
         tree.next_window()
         return window
@@ -167,6 +170,10 @@ class LinuxSource:
             )
         elif not measured:
             notices.append("Spin is partly estimated: some busy threads were too many, too brief or closed to perf.")
+        if self._sampling and self._sampling.has_rested:
+            notices.append(
+                "Threads switched so often that sampling slows them, so their spin was sampled only at times."
+            )
         if not self.knows_waits:
             notices.append("This system has no schedstat: run-queue waits are unknown, and times count in 10 ms ticks.")
         if not self._load.known:

@@ -10,11 +10,13 @@ from nbcpu.pools.owners import library_name, owner_of
 from nbcpu.recording import spin
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.perf import Hit, Ring, most_rings
-from nbcpu.recording.window import Span, Usage
+from nbcpu.recording.window import Span, Usage, Window
 
 _MOST_SAMPLES_A_SECOND = 8000  # over all CPUs: reading them takes about 1% of one
 _MOST_PLACES = 100_000
 _BUSY_GPU = 0.8
+# A sampled thread restarts a timer at each switch, which took 16 µs in a virtual machine. These cost 1% of a CPU.
+_AFFORDABLE_SWITCHES, _LONGEST_REST_S = 600, 5.0
 
 
 class Place(NamedTuple):
@@ -26,6 +28,7 @@ class Place(NamedTuple):
     neutral: bool = False  # a clock, or an OpenMP runtime's own code: waiting only in the company of waiting
 
 
+Mix = Counter[tuple[str, bool]]  # samples by library, and whether they waited
 _NOWHERE = Place("unknown", "", False)
 
 
@@ -38,7 +41,10 @@ class Sampling:
         self._rings: dict[ThreadCounters, Ring] = {}
         self._hits: dict[ThreadCounters, list[Hit]] = {}
         self._places: dict[int, dict[int, Place]] = {}
-        self._spin_shares: dict[ThreadCounters, float] = {}
+        self._mixes: dict[ThreadCounters, Mix] = {}
+        self._resting: set[ThreadCounters] = set()
+        self._rest_until = 0.0
+        self.has_rested = False
         self._refreshed: set[int] = set()
         self._trial = Ring(root, 1000.0)  # also keeps the kernel's hooks on, which takes milliseconds to do
 
@@ -53,7 +59,29 @@ class Sampling:
                 return  # it has ended, is another user's, or the locked memory is used up
 
     def covers(self, thread: ThreadCounters) -> bool:
-        return thread in self._rings
+        return thread in self._rings or thread in self._resting
+
+    @property
+    def is_resting(self) -> bool:
+        return bool(self._resting)
+
+    def pace(self, window: Window, cpus: int) -> None:
+        """Sample threads that switch very often only now and then. In between, their last mix stands."""
+        if self._resting and window.end >= self._rest_until:
+            for thread in self._resting:
+                self.attach(thread)
+            self._resting = set()
+        elif not self._resting:
+            length_s = window.end - window.start
+            restless = [thread for thread in self._rings if thread.switches > 100 * length_s]
+            dearness = sum(thread.switches for thread in restless) / (
+                _AFFORDABLE_SWITCHES * min(len(restless), cpus) or 1
+            )
+            if dearness > 2 * length_s >= 0.1:
+                self._rest_until, self.has_rested = window.end + min(dearness, _LONGEST_REST_S), True
+                for thread in restless:
+                    self._resting.add(thread)
+                    self._rings.pop(thread).close()
 
     def collect(self) -> bool:
         """Fetch the window's samples, and say whether they are complete."""
@@ -81,18 +109,22 @@ class Sampling:
         if for_gpu and gpu >= _BUSY_GPU:
             waiting = [waits or library in for_gpu for waits, library in zip(waiting, libraries, strict=True)]
         if hits:
-            self._spin_shares[thread] = sum(waiting) / len(hits)
+            self._mixes[thread] = Counter(zip(libraries, waiting, strict=True))
             self._name_owner(thread, places)
+        mix = self._mixes.get(thread, Counter())
+        share = sum(count for (_, waits), count in mix.items() if waits) / max(mix.total(), 1)
         user_s = sum(step[3] for step in thread.steps) - system_s
-        each_s = min(user_s / len(hits), 1.1 * self.period_s) if hits else 0.0
-        spans = self._spans(hits, waiting, each_s, start, end)
-        rest_s, share = user_s - each_s * len(hits), self._spin_shares.get(thread, 0.0)
-        spans += _between(spans, Span(start, end, thread.task.cpu, rest_s * (1 - share), rest_s * share, system_s))
+        if thread in self._resting:
+            spans = thread.spans(user_s * share, system_s)
+        else:
+            each_s = min(user_s / len(hits), 1.1 * self.period_s) if hits else 0.0
+            spans, rest_s = self._spans(hits, waiting, each_s, start, end), user_s - each_s * len(hits)
+            spans += _between(spans, Span(start, end, thread.task.cpu, rest_s * (1 - share), rest_s * share, system_s))
         usage = Usage(thread.task, spans)
-        for (library, waits), count in Counter(zip(libraries, waiting, strict=True)).items():
-            seconds = user_s * count / len(hits)
+        for (library, waits), count in mix.items():
+            seconds = user_s * count / mix.total()
             (usage.spin_by_library if waits else usage.work_by_library)[library] = seconds
-            usage.gpu_wait_s += seconds * (waits and library in for_gpu)
+            usage.gpu_wait_s += seconds * (waits and library in ("libcuda", "[vdso]") and ("libcuda", True) in mix)
         return usage
 
     def _spans(self, hits: list[Hit], waiting: list[bool], each_s: float, start: float, end: float) -> list[Span]:
@@ -145,7 +177,8 @@ class Sampling:
                     return
 
     def forget(self, process: ProcessCounters, thread: ThreadCounters) -> None:
-        self._spin_shares.pop(thread, None)
+        self._mixes.pop(thread, None)
+        self._resting.discard(thread)
         if ring := self._rings.pop(thread, None):
             ring.close()
         if process.ended:

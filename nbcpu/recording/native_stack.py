@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from nbcpu.machine.memory import AddressSpace
 from nbcpu.pools.owners import is_plumbing, library_name
@@ -17,7 +17,7 @@ class NativeStack:
         self._space, self._memory = AddressSpace(pid), memory
         self._mapped_until = 0.0
 
-    def library_below(self, top: int) -> str:
+    def library_below(self, top: int, only_live: bool) -> str | None:
         """`top` is in the interpreter's innermost C frame. Below it, live frames lie among the remains of old ones."""
         if time.monotonic() > self._mapped_until:
             self._mapped_until = time.monotonic() + 0.5
@@ -27,12 +27,16 @@ class NativeStack:
         pieces = reversed(range(0, len(after), _PIECE))
         changed = next((at for at in pieces if before[at : at + _PIECE] != after[at : at + _PIECE]), None)
         # What changes is live, and so are the frames above it. Failing that, the first call out of Python is.
-        found = None if changed is None else self._first(words[changed // 8 : (changed + _NEAR) // 8])
-        library = found or self._first(reversed(words[-_NEAR // 8 :])) or "python"
-        return "libtorch_cpu" if library == "libtorch_python" else library  # a call that lasts is past the binding
+        if changed is not None:
+            library = next(self._libraries(words[changed // 8 : (changed + _NEAR) // 8]), None)
+        elif only_live:
+            return None
+        else:
+            library = next((name for name in self._libraries(reversed(words[-_NEAR // 8 :])) if name != "python"), None)
+        # A call that lasts is past torch's binding.
+        return "libtorch_cpu" if library == "libtorch_python" and changed is None else library or "python"
 
-    def _first(self, words: Iterable[int]) -> str | None:
+    def _libraries(self, words: Iterable[int]) -> Iterator[str]:
         for code in filter(None, map(self._space.code_at, filter(None, words))):
-            if not is_plumbing(code) and not code.name.startswith(("python", "libpython")):
-                return library_name(code.path)
-        return None
+            if not is_plumbing(code):
+                yield "python" if code.name.startswith(("python", "libpython")) else library_name(code.path)

@@ -170,7 +170,7 @@ class Recorder:
         return dataclasses.replace(line, file=file, source="".join(text).strip()[:200])
 
     def _tell_line(self, sighting: Sighting) -> None:
-        line, frame, awaits_loader = sighting
+        line, frame, awaits_loader, _ = sighting
         self._tell({"op": "see", "line": line, "frame": frame, "awaits_loader": awaits_loader})
 
     def _tell(self, message: Message) -> None:

@@ -48,6 +48,7 @@ class Sighting(NamedTuple):
     line: int
     innermost: Frame | None  # None while the cell's own code runs
     awaits_loader: bool
+    in_long_call: bool = False  # of native code; looked at only while a pool spins
 
 
 def is_cell(file: str, function: str, cell_file: str, cell_function: str | None) -> bool:
@@ -91,14 +92,14 @@ class StackReader:
             return sighting
         return None
 
-    def library(self) -> str | None:
-        """An estimate of whose code the thread is running, for where perf is denied."""
+    def library(self, only_live: bool = False) -> str | None:
+        """An estimate of whose code the thread is running, for where perf is denied or cannot tell the line."""
         with contextlib.suppress(OSError, OverflowError, ValueError, struct.error):
             if len({self._frame(self._innermost()) for _ in range(4)}) > 1:
                 return "python"
             offset = _C_FRAME_AT.get(sys.version_info[:2])
             top = self._word(self._state + offset) if offset else self._entry_frame()
-            return self._native.library_below(top)
+            return self._native.library_below(top, only_live)
         return None
 
     def _walk(self) -> Sighting | None:

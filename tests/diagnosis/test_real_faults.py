@@ -196,8 +196,11 @@ def test_one_core_at_work_is_explained(block, cause, source):
     assert (labels(result), labels(result, "note")) == ([], [f"single-core/{cause}"])
 
 
-def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in():
-    block = "for _ in range(100):\n    a.add_(1)\n    time.sleep(0.01)"
+@pytest.mark.parametrize(
+    ("wake", "burn"), [("a.add_(1)", "time.sleep(0.01)"), ("torch.rand(99_999) < 0.5", "sum(range(150_000))")]
+)
+def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in(wake, burn):
+    block = f"end = time.time() + 1.5\nwhile time.time() < end:\n    {wake}\n    {burn}"
     evidence = profile("import torch; a = torch.ones(8_000_000)", block)["findings"][0]["evidence"]
     assert evidence["burnt_line"] == evidence["woke_line"] + 1
 
