@@ -103,7 +103,9 @@ def _finding(
         if parent
         and any(t.owner == "main" and t.affinity and cpus.issuperset(t.affinity) for t in facts.threads_of(parent))
     ]
-    if pinned:
+    if set_by == "GOMP_CPU_AFFINITY" and len(pids) > 1:
+        cause += " Every process binds its threads from the start of that list, so they all take the same CPUs."
+    elif pinned:
         cause += f" Child processes inherit the mask from {facts.name_of(pinned[0])}, which has it too."
     message = (
         f"{words.count(running, 'busy thread')} {'was' if running == 1 else 'were'} confined to "

@@ -147,12 +147,12 @@ def _waking_line(facts: Facts, burnt: Line | None) -> Line | None:
         return None
     if (best.pool_work_s or 0.0) > max(0.25, 2 * chance) * best.wall_s and best.samples >= 5:
         return best
-    # The jobs are too brief to be caught. They come from the line with the long native calls, or that does not sleep.
-    caller = max(others, key=lambda line: line.long_calls)
-    if caller.long_calls >= max(2, 2 * burnt.long_calls if burnt else 0):
-        return caller
-    sleeps = burnt is None or (burnt.cpu_s or 0.0) - (burnt.spin_s or 0.0) < 0.3 * burnt.wall_s
-    return max(others, key=lambda line: line.wall_s) if sleeps else None
+    # The jobs are too brief to be caught. They come from the line that is most in native calls, and does not sleep.
+    if burnt is None or (burnt.cpu_s or 0.0) - (burnt.spin_s or 0.0) < 0.3 * burnt.wall_s:
+        return max(others, key=lambda line: (line.samples_without_gil, line.wall_s))
+    caller = max(others, key=lambda line: line.samples_without_gil)
+    native, burnt_native = (line.samples_without_gil / max(line.samples, 1) for line in (caller, burnt))
+    return caller if caller.samples_without_gil >= 2 and native > 1.5 * burnt_native else None
 
 
 def _story(

@@ -59,7 +59,7 @@ class Line:
     source: str = ""
     samples: int = 0
     pool_work_s: float | None = None  # work that pool workers did meanwhile: such a line wakes the pool
-    long_calls: int = 0  # samples in a lasting native call while a pool spun: only such calls are shared out
+    samples_without_gil: int = 0  # seen in a native call or asleep; Python code cannot wake a pool
     frame: str | None = None  # the busiest Python frame below it, as "function (file:line)"
 
 

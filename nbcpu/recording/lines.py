@@ -23,7 +23,7 @@ class _Account:
     wall: float = 0.0
     amounts: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # callers' CPU, workers' CPU, spin
     pool_work: float = 0.0
-    long_calls: int = 0
+    without_gil: int = 0
     samples: int = 0
     frames: Counter[Frame] = field(default_factory=Counter)
 
@@ -80,7 +80,7 @@ class LineLedger:
             account = self._accounts[sighting.line]
             account.wall, account.samples = account.wall + width, account.samples + 1
             account.pool_work += width * pool_rate
-            account.long_calls += sighting.in_long_call
+            account.without_gil += sighting.without_gil
             if sighting.innermost and (sighting.innermost in account.frames or len(account.frames) < _MOST_FRAMES):
                 account.frames[sighting.innermost] += 1
             self.loader_wait_s += width * sighting.awaits_loader
@@ -98,7 +98,7 @@ class LineLedger:
                 spin_s=account.amounts[2],
                 samples=account.samples,
                 pool_work_s=account.pool_work,
-                long_calls=account.long_calls,
+                samples_without_gil=account.without_gil,
                 frame=_busiest(account),
             )
             for number, account in sorted(self._accounts.items())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from nbcpu.machine.syscalls import ARCHITECTURE
@@ -15,6 +15,7 @@ from nbcpu.recording.window import Span, Usage, Window
 _MOST_SAMPLES_A_SECOND = 8000  # over all CPUs: reading them takes about 1% of one
 _MOST_PLACES = 100_000
 _BUSY_GPU = 0.8
+_RECENT_SAMPLES = 160
 # A sampled thread restarts a timer at each switch, which took 16 µs in a virtual machine. These cost 1% of a CPU.
 _AFFORDABLE_SWITCHES, _LONGEST_REST_S = 600, 5.0
 
@@ -41,7 +42,7 @@ class Sampling:
         self._rings: dict[ThreadCounters, Ring] = {}
         self._hits: dict[ThreadCounters, list[Hit]] = {}
         self._places: dict[int, dict[int, Place]] = {}
-        self._mixes: dict[ThreadCounters, Mix] = {}
+        self._mixes: dict[object, Mix] = defaultdict(Counter)  # the recent past of each team, or lone thread
         self._resting: set[ThreadCounters] = set()
         self._rest_until = 0.0
         self.has_rested = False
@@ -77,7 +78,8 @@ class Sampling:
             dearness = sum(thread.switches for thread in restless) / (
                 _AFFORDABLE_SWITCHES * min(len(restless), cpus) or 1
             )
-            if dearness > 2 * length_s >= 0.1:
+            known = sum(self._mixes[team].total() for team in set(map(_team_of, restless))) >= _RECENT_SAMPLES / 4
+            if dearness > 2 * length_s >= 0.1 and known:
                 self._rest_until, self.has_rested = window.end + min(dearness, _LONGEST_REST_S), True
                 for thread in restless:
                     self._resting.add(thread)
@@ -108,10 +110,12 @@ class Sampling:
         for_gpu = ("libcuda", "[vdso]") if "libcuda" in libraries else ()
         if for_gpu and gpu >= _BUSY_GPU:
             waiting = [waits or library in for_gpu for waits, library in zip(waiting, libraries, strict=True)]
-        if hits:
-            self._mixes[thread] = Counter(zip(libraries, waiting, strict=True))
-            self._name_owner(thread, places)
-        mix = self._mixes.get(thread, Counter())
+        self._name_owner(thread, places)
+        mix, recent = Counter(zip(libraries, waiting, strict=True)), self._mixes[_team_of(thread)]
+        if hits and recent.total() > _RECENT_SAMPLES:
+            recent -= Counter({kind: (count + 1) // 2 for kind, count in recent.items()})
+        recent += mix
+        mix = mix or recent
         share = sum(count for (_, waits), count in mix.items() if waits) / max(mix.total(), 1)
         user_s = sum(step[3] for step in thread.steps) - system_s
         if thread in self._resting:
@@ -183,11 +187,18 @@ class Sampling:
             ring.close()
         if process.ended:
             self._places.pop(process.pid, None)
+            self._mixes.pop(_team_of(thread), None)
 
     def close(self) -> None:
         for ring in (self._trial, *self._rings.values()):
             ring.close()
         self._rings.clear()
+
+
+def _team_of(thread: ThreadCounters) -> object:
+    """A pool's workers behave alike, and in a large pool each has too few samples of its own."""
+    task = thread.task
+    return (task.pid, task.runtime) if task.owner in ("openmp", "openblas") else thread
 
 
 def _between(spans: list[Span], rest: Span) -> list[Span]:

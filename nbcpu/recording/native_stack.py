@@ -17,7 +17,7 @@ class NativeStack:
         self._space, self._memory = AddressSpace(pid), memory
         self._mapped_until = 0.0
 
-    def library_below(self, top: int, only_live: bool) -> str | None:
+    def library_below(self, top: int) -> str:
         """`top` is in the interpreter's innermost C frame. Below it, live frames lie among the remains of old ones."""
         if time.monotonic() > self._mapped_until:
             self._mapped_until = time.monotonic() + 0.5
@@ -29,8 +29,6 @@ class NativeStack:
         # What changes is live, and so are the frames above it. Failing that, the first call out of Python is.
         if changed is not None:
             library = next(self._libraries(words[changed // 8 : (changed + _NEAR) // 8]), None)
-        elif only_live:
-            return None
         else:
             library = next((name for name in self._libraries(reversed(words[-_NEAR // 8 :])) if name != "python"), None)
         # A call that lasts is past torch's binding.

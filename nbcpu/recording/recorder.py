@@ -19,6 +19,7 @@ from nbcpu.pools.survey import describe_pools, settings_in_force
 from nbcpu.pools.variables import thread_variables
 from nbcpu.recording import marks
 from nbcpu.recording.channel import Message
+from nbcpu.recording.gil import find_gil_flag
 from nbcpu.recording.link import Link, release, shutdown, start_recording
 from nbcpu.recording.stack import Sighting, thread_state
 from nbcpu.recording.watcher import Watcher
@@ -71,7 +72,7 @@ class Recorder:
                 "source": source,
                 "interval_s": self._interval_s,
                 "machine": to_plain(self._machine),
-                "cell": cell and (thread_state(), cell.filename, cell.function),
+                "cell": _where_to_look(cell) if cell and source != "psutil" else None,
             }
             with contextlib.suppress(EOFError, OSError, NbcpuError):
                 self._link, answer = start_recording(request)
@@ -188,6 +189,10 @@ class Recorder:
         link, self._link = self._link, None
         if link:
             link.discard()
+
+
+def _where_to_look(cell: Cell) -> tuple[object, ...]:
+    return thread_state(), cell.filename, cell.function, find_gil_flag(thread_state())
 
 
 def _of_other_processes(profile: Profile, own: tuple[Pool, ...], pid: int) -> tuple[Pool, ...]:

@@ -20,7 +20,7 @@ from nbcpu.recording.window import clock
 def record(channel: Channel, request: Message) -> None:
     root, interval_s, machine = request["pid"], request["interval_s"], from_plain(Machine, request["machine"])
     stack = None
-    if request["cell"] and request["source"] != "psutil" and reads_own_stack():
+    if request["cell"] and reads_own_stack():
         with contextlib.suppress(OSError):
             stack = StackReader(root, *request["cell"])
     source = open_source(request["source"], root, [*request["hidden"], os.getpid()], machine, interval_s)

@@ -51,7 +51,7 @@ class Session:
         self._tick_costs: deque[float] = deque([0.0] * 5, maxlen=9)
         self._window_costs: deque[float] = deque([0.0] * 2, maxlen=5)
         self._libraries: Counter[str] = Counter()
-        self._one_core, self._crowded, self._spinning, self._live_threads = True, False, False, 0
+        self._one_core, self._crowded, self._live_threads = True, False, 0
         self._affordable_tick_s = self._affordable_window_s = 0.0
         self._tail_s = 0.0
         self._started = self._ended = source.begin()
@@ -129,9 +129,6 @@ class Session:
 
     def _look(self, now: float) -> None:
         if sighting := (self._stack and self._stack.look()) or self.resting:
-            if self._stack and self._spinning:
-                library = self._stack.library(only_live=True)
-                sighting = sighting._replace(in_long_call=library not in (None, "python", "libtorch_python", "libc10"))
             self.lines.see(now, sighting)
         wants_library = self.source.name != "perf" and self._one_core and self._random.random() < 0.25
         if self._stack and wants_library and (library := self._stack.library()):
@@ -145,8 +142,7 @@ class Session:
         length, spin = max(window.end - window.start, 1e-9), sum(span.spin for span in spans)
         busy = spin + sum(span.work + span.system for span in spans)
         full = self._crowded = busy / length > len(self._ledger.machine.allowed) - 0.5
-        self._spinning = spin > 0.4 * busy
-        if self._spinning:
+        if spin > 0.4 * busy:
             self._look_s = _LOOK_IDLE_S if full else _LOOK_SPIN_S
         else:
             self._look_s = _LOOK_BUSY_S if full else _LOOK_IDLE_S

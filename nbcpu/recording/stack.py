@@ -13,6 +13,7 @@ import os
 import struct
 import sys
 import types
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbcpu.recording.native_stack import NativeStack
@@ -48,7 +49,7 @@ class Sighting(NamedTuple):
     line: int
     innermost: Frame | None  # None while the cell's own code runs
     awaits_loader: bool
-    in_long_call: bool = False  # of native code; looked at only while a pool spins
+    without_gil: bool = False
 
 
 def is_cell(file: str, function: str, cell_file: str, cell_function: str | None) -> bool:
@@ -67,10 +68,11 @@ def thread_state() -> int:
 class StackReader:
     """Raises OSError where the memory is closed to us. The target must run the same Python as this process."""
 
-    def __init__(self, pid: int, state: int, file: str, function: str | None) -> None:
+    def __init__(self, pid: int, state: int, file: str, function: str | None, gil: Sequence[int] | None = None) -> None:
         self._layout = _LAYOUTS[sys.version_info[:2]]
         self._memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         self._state, self._file, self._function = state, file, function
+        self._gil = gil
         self._native = NativeStack(pid, self._memory)
         self._names: dict[int, tuple[str, str]] = {}  # a freed code object's address is reused, so only a hint
         try:
@@ -92,17 +94,18 @@ class StackReader:
             return sighting
         return None
 
-    def library(self, only_live: bool = False) -> str | None:
-        """An estimate of whose code the thread is running, for where perf is denied or cannot tell the line."""
+    def library(self) -> str | None:
+        """An estimate of whose code the thread is running, for where perf is denied."""
         with contextlib.suppress(OSError, OverflowError, ValueError, struct.error):
             if len({self._frame(self._innermost()) for _ in range(4)}) > 1:
                 return "python"
             offset = _C_FRAME_AT.get(sys.version_info[:2])
             top = self._word(self._state + offset) if offset else self._entry_frame()
-            return self._native.library_below(top, only_live)
+            return self._native.library_below(top)
         return None
 
     def _walk(self) -> Sighting | None:
+        without_gil = bool(self._gil and os.pread(self._memory, 4, self._gil[0]) != struct.pack("I", self._gil[1]))
         address, innermost, awaits_loader = self._innermost(), None, False
         for _ in range(_DEEPEST):
             if not address:
@@ -113,7 +116,7 @@ class StackReader:
                 frame = self._describe(code, instruction)
                 if (frame.file, frame.function) != (file, function) or not frame.line:
                     return None
-                return Sighting(frame.line, innermost and self._describe(*innermost), awaits_loader)
+                return Sighting(frame.line, innermost and self._describe(*innermost), awaits_loader, without_gil)
             if file and function != "<interpreter trampoline>":
                 innermost = innermost or (code, instruction)
             awaits_loader |= is_loader_wait(file, function)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Estimate, Trial, Tuning
 from nbcpu.views.tables import Table
 from nbcpu.views.verdict import is_estimated
@@ -29,7 +31,7 @@ def runs_table(runs: Runs, baseline: int = 0, chosen: int | None = None) -> Tabl
         rows.append(
             [
                 label,
-                settings_label(profile.settings, UNKNOWN),
+                settings_label(_without_repeats(profile.settings), UNKNOWN),
                 seconds(summary.wall_s),
                 _change(summary.wall_s, base.wall_s) if compared else "",
                 seconds(summary.cpu_s),
@@ -104,3 +106,11 @@ def runs_of(tuning: Tuning) -> Runs:
     """The runs that were profiled after the search."""
     runs = [("baseline", tuning.baseline_profile), ("best", tuning.best_profile if tuning.improved else None)]
     return [(name, profile) for name, profile in runs if profile is not None]
+
+
+def _without_repeats(settings: Settings) -> Settings:
+    """Without the variables that only say the thread count again."""
+    env = {
+        name: value for name, value in settings.env.items() if "THREADS" not in name or value != str(settings.threads)
+    }
+    return dataclasses.replace(settings, env=env)

@@ -83,6 +83,14 @@ def test_this_pythons_stack_can_be_read_from_outside():
     assert reads_own_stack()
 
 
+def test_the_gil_is_seen_held_and_released():
+    sleeping, summing = sorted(profile("", "time.sleep(0.5)\nburn(0.25)")["lines"], key=lambda line: -line["wall_s"])[
+        :2
+    ]
+    assert sleeping["samples_without_gil"] > 0.9 * sleeping["samples"]
+    assert summing["samples_without_gil"] < 0.1 * summing["samples"]
+
+
 @pytest.mark.parametrize(
     ("env", "least_s", "most_s"),
     [({"OMP_WAIT_POLICY": "PASSIVE"}, 0, 0.05), ({"OMP_WAIT_POLICY": "ACTIVE"}, 0.45, 0.5)],
