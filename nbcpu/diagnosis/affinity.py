@@ -107,9 +107,15 @@ def _finding(
         cause += " Every process binds its threads from the start of that list, so they all take the same CPUs."
     elif pinned:
         cause += f" Child processes inherit the mask from {facts.name_of(pinned[0])}, which has it too."
+    root = facts.processes.get(facts.root or 0)
+    root_is_free = all(facts.allowed <= set(t.affinity or ()) for t in facts.threads_of(facts.root or 0))
+    if root and root_is_free and set_by not in root.env:  # then no setting of the root's would reach the cause
+        fix = Fix(
+            f"Launch them without `{set_by}`." if set_by else "Widen the mask where those processes are given it."
+        )
     message = (
         f"{words.count(running, 'busy thread')} {'was' if running == 1 else 'were'} confined to "
-        f"CPU {format_cpus(cpus)}, while the other {words.count(len(facts.allowed - cpus), 'allowed CPU')} idled. "
+        f"CPU {format_cpus(cpus)}, while {words.count(len(facts.allowed - cpus), 'other allowed CPU')} idled. "
         f"That is in {words.listed(map(facts.name_of, pids))}. {cause}"
     )
     evidence = {

@@ -147,12 +147,24 @@ def _waking_line(facts: Facts, burnt: Line | None) -> Line | None:
         return None
     if (best.pool_work_s or 0.0) > max(0.25, 2 * chance) * best.wall_s and best.samples >= 5:
         return best
-    # The jobs are too brief to be caught. They come from the line that is most in native calls, and does not sleep.
-    if burnt is None or (burnt.cpu_s or 0.0) - (burnt.spin_s or 0.0) < 0.3 * burnt.wall_s:
-        return max(others, key=lambda line: (line.samples_without_gil, line.wall_s))
-    caller = max(others, key=lambda line: line.samples_without_gil)
-    native, burnt_native = (line.samples_without_gil / max(line.samples, 1) for line in (caller, burnt))
-    return caller if caller.samples_without_gil >= 2 and native > 1.5 * burnt_native else None
+    # The jobs are too brief to be caught. They come from a line that computes in native code while the pool is awake.
+    computing = [line for line in others if not _sleeps(line)] or others
+    caller = max(computing, key=lambda line: (_native(line) * _awake_s(line), line.wall_s))
+    if burnt is None or _sleeps(burnt):
+        return caller
+    return caller if caller.samples_without_gil >= 2 and _native(caller) > 1.5 * _native(burnt) else None
+
+
+def _sleeps(line: Line) -> bool:
+    return (line.cpu_s or 0.0) - (line.spin_s or 0.0) < 0.2 * line.wall_s
+
+
+def _native(line: Line) -> float:
+    return line.samples_without_gil / max(line.samples, 1)
+
+
+def _awake_s(line: Line) -> float:
+    return (line.spin_s or 0.0) + (line.pool_work_s or 0.0)
 
 
 def _story(

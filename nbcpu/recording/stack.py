@@ -10,8 +10,10 @@ import contextlib
 import ctypes
 import functools
 import os
+import queue
 import struct
 import sys
+import threading
 import types
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -208,11 +210,24 @@ def _line_at(table: bytes, first_line: int, offset: int) -> int:
 def reads_own_stack() -> bool:
     if sys.version_info[:2] not in _LAYOUTS or sys.implementation.name != "cpython" or sys.platform != "linux":
         return False
-    with contextlib.suppress(OSError):
-        reader = StackReader(
-            os.getpid(), thread_state(), reads_own_stack.__wrapped__.__code__.co_filename, "reads_own_stack"
-        )
-        sighting, line = reader.look(), sys._getframe().f_lineno
-        reader.close()
-        return sighting is not None and sighting.line == line and sighting.innermost is not None
+    places: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
+    done = threading.Event()
+
+    def parked() -> None:
+        places.put((thread_state(), sys._getframe().f_lineno + 1))
+        done.wait()
+
+    threading.Thread(target=parked, daemon=True).start()
+    state, line = places.get()
+    try:
+        with contextlib.closing(StackReader(os.getpid(), state, parked.__code__.co_filename, "parked")) as reader:
+            for _ in range(50):  # until it has come to rest
+                sighting = reader.look()
+                if sighting and sighting.innermost and (sighting.line, sighting.innermost.function) == (line, "wait"):
+                    return True
+                time.sleep(0.002)
+    except OSError:
+        pass
+    finally:
+        done.set()
     return False
