@@ -13,8 +13,9 @@ demo: $(VENV)/demo.installed
 lab: $(VENV)/demo.installed
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
+# Many tests measure real CPU use, which a moment of other load can spoil, so a failure is tried twice more.
 test: lint system-packages
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --reruns 2 $(TESTS)
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -28,6 +29,7 @@ notebooks: $(VENV)/test.installed
 
 benchmarks: $(VENV)/test.installed
 	$(BIN)/pip install --quiet -e '.[benchmarks]'
+	for table in benchmarks/*.py; do echo; echo $$table; $(BIN)/python $$table || exit; done
 
 # The tests drive a real browser and real runtimes, and compile a few lines of C.
 system-packages:

@@ -99,7 +99,11 @@ def oversubscription(facts: Facts) -> Finding | None:
         who = f"They belong to {words.listed(map(facts.name_of, pids))}"
         who += f", with {words.count(len(teams), 'pool')} among them" if teams else ""
     elif teams:
-        sizes = (f"{words.count(len(team.workers), f'{team.library} worker')}" for team in teams)
+        sizes = (
+            words.count(len(team.workers), f"{team.library} worker")
+            + (f" of {words.package(team.pool.path)}" if team.pool else "")
+            for team in teams
+        )
         who = f"They are {words.listed([words.count(callers, 'Python thread'), *sizes])}"
     else:
         who = f"They are threads of {facts.name_of(pids[0])}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 
 from nbcpu.diagnosis import words
 from nbcpu.model.findings import Finding, Fix
@@ -29,7 +28,7 @@ def duplicate_runtime(pools: Sequence[Pool], harm_s: float | None = None) -> Fin
     runtimes = openmp_runtimes(pools)
     if len(runtimes) < 2:
         return None
-    names = [f"{pool.library} from {_package(pool.path)}" for pool in runtimes]
+    names = [f"{pool.library} from {words.package(pool.path)}" for pool in runtimes]
     message = f"{len(runtimes)} OpenMP runtimes are loaded: {words.listed(names)}. Each has its own pool and settings"
     evidence = {"paths": [pool.path for pool in runtimes], "pid": runtimes[0].pid}
     if harm_s:
@@ -40,14 +39,6 @@ def duplicate_runtime(pools: Sequence[Pool], harm_s: float | None = None) -> Fin
         )
     fix = Fix("That is usual with wheels from PyPI, and harmless unless both work at once or threads are bound.")
     return Finding("duplicate-runtime", None, "note", message + ".", evidence, None, fix)
-
-
-def _package(path: str | None) -> str:
-    parts = PurePath(path or "?").parent.parts
-    for folder in ("site-packages", "dist-packages"):
-        if folder in parts[:-1]:
-            return parts[parts.index(folder) + 1].removesuffix(".libs")
-    return str(PurePath(*parts))
 
 
 def settings_ignored(pools: Sequence[Pool], used: Sequence[Pool], launch: str) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from nbcpu.model.settings import Settings
 
 _PROBLEM_SHARE, _NOTE_SHARE = 0.3, 0.2  # of the CPU time; imports and ordinary training stay under a fifth
 _LEAST_S = 0.15
+_ONE_OFF_S, _MOSTLY = 0.5, 0.45  # any job that builds large results faults them in once
 # Rough prices, used only to rank the causes.
 _FAULT_S, _HUGE_FAULT_S, _SWITCH_S, _CALL_S, _BYTE_S = 0.7e-6, 200e-6, 2e-6, 0.3e-6, 0.3e-9
 
@@ -30,7 +31,10 @@ def high_sys(facts: Facts) -> Finding | None:
         f"{words.percent(sys_s, facts.cpu_s)} of the CPU time, {words.seconds(sys_s)}, went to the operating system."
     )
     detail, fix = _explain(facts, cause, faults, switches)
-    if line := max(facts.profile.lines, key=lambda line: line.cpu_s or 0.0, default=None):
+    born = sum(thread.owner == "main" and thread.started_s > 0 and thread.pid != facts.root for thread in threads)
+    if born:
+        detail += f" That includes the start of {words.count(born, 'process')}."
+    elif line := max(facts.profile.lines, key=lambda line: line.cpu_s or 0.0, default=None):
         detail += f" The busiest is {words.line_of(line)}."
     evidence = {
         "sys_s": sys_s,
@@ -41,6 +45,8 @@ def high_sys(facts: Facts) -> Finding | None:
         "io_calls": facts.summary.io_calls,
     }
     serious = cause and sys_s >= (_NOTE_SHARE if oversized and cause == "scheduling" else _PROBLEM_SHARE) * facts.cpu_s
+    if cause == "page-faults" and sys_s < _ONE_OFF_S and sys_s < _MOSTLY * facts.cpu_s:
+        serious = False
     return Finding("high-sys", cause, "problem" if serious else "note", f"{headline} {detail}", evidence, sys_s, fix)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from nbcpu.model.profile import Line
 
@@ -46,3 +47,12 @@ def source(text: str) -> str:
 
 def line_of(line: Line) -> str:
     return f"line {line.line}" + (f", {code(line.source)}" if line.source else "")
+
+
+def package(path: str | None) -> str:
+    """Who brought a library: its Python package, or else its folder."""
+    parts = PurePath(path or "?").parent.parts
+    for folder in ("site-packages", "dist-packages"):
+        if folder in parts[:-1]:
+            return parts[parts.index(folder) + 1].removesuffix(".libs")
+    return str(PurePath(*parts))

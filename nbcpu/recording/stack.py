@@ -14,6 +14,7 @@ import queue
 import struct
 import sys
 import threading
+import time
 import types
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,0 +1,62 @@
+"""Run notebooks in a real kernel: the tour as a demonstration, or any of them to store their outputs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from subprocess import DEVNULL
+
+import nbformat
+from nbclient import NotebookClient
+
+TOUR = Path(__file__).with_name("tour.ipynb")
+
+
+def execute(path: Path, *more_cells: str) -> nbformat.NotebookNode:
+    """The notebook with new outputs, run in a folder of its own. `more_cells` run after its last."""
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells += [nbformat.v4.new_code_cell(source) for source in more_cells]
+    with tempfile.TemporaryDirectory() as folder:
+        resources = {"metadata": {"path": folder}}
+        client = NotebookClient(
+            notebook, timeout=600, resources=resources, record_timing=False, store_widget_state=False
+        )
+        client.execute(env=os.environ | {"NBCPU_VIEW": "static"}, stdout=DEVNULL, stderr=DEVNULL)
+    return notebook
+
+
+def demonstrate(page: Path) -> None:
+    print(f"Running {TOUR.name} in a kernel; this takes a minute or two.", flush=True)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    notebook = execute(TOUR, f"server.save({str(page.absolute())!r});")
+    for cell in notebook.cells[:-1]:
+        if cell.cell_type == "code" and cell.outputs:
+            print("\n" + "\n".join(f">>> {line}" for line in cell.source.splitlines()) + "\n")
+            for output in cell.outputs:
+                print(output.get("text") or output.get("data", {}).get("text/plain", ""))
+    print(f"\nOpen this page for the interactive plots: {page.absolute().as_uri()}")
+
+
+def store(path: Path) -> None:
+    nbformat.write(execute(path), path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    choice = parser.add_mutually_exclusive_group(required=True)
+    choice.add_argument("--demo", type=Path, metavar="PAGE.html", help="print the tour's reports, and write a page")
+    choice.add_argument(
+        "--store", type=Path, nargs="+", metavar="NOTEBOOK", help="run each, and keep its outputs in it"
+    )
+    arguments = parser.parse_args()
+    if arguments.demo:
+        demonstrate(arguments.demo)
+    for path in arguments.store or ():
+        print(path, flush=True)
+        store(path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The manual's Python examples run, its links lead somewhere, and it covers every finding."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("name", ["python.md", "architecture.md"])
+def test_examples_run_in_order(name, tmp_path):
+    blocks = re.findall(r"(?ms)^ *```python\n(.*?)^ *```", (ROOT / "docs" / name).read_text())
+    assert blocks
+    (tmp_path / "example.py").write_text("\n".join(map(textwrap.dedent, blocks)))
+    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_finding_has_an_entry():
+    source = "".join(path.read_text() for path in (ROOT / "nbcpu/diagnosis").glob("*.py"))
+    codes = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    assert codes == set(re.findall(r"(?m)^## (.*)", (ROOT / "docs/findings.md").read_text()))

@@ -1,0 +1,104 @@
+"""Every notebook runs in a real kernel, and reaches the findings that its text describes."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from notebooks.run import execute
+from tests.scripts import INTEL_OPENMP, labels
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+pytestmark = pytest.mark.timeout(600)
+
+
+def results(name, **expressions):
+    """The `to_dict()` of each result, once the notebook has run."""
+    for module in ("torch", "opacus"):
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"{module} is not installed")
+    items = ", ".join(f"{key!r}: {expression}.to_dict()" for key, expression in expressions.items())
+    notebook = execute(NOTEBOOKS / f"{name}.ipynb", f"print(__import__('json').dumps({{{items}}}))")
+    return json.loads("".join(output.text for output in notebook.cells[-1].outputs))
+
+
+def named(name, *variables):
+    return results(name, **{variable: variable for variable in variables}).values()
+
+
+def test_the_tour():
+    training, server, passive, tuning = named("tour", "training", "server", "passive", "tuning")
+    assert training["summary"]["outcome"] == "ok"
+    assert (labels(server), labels(passive)) == (["spin-wait"], [])
+    assert tuning["improved"]
+
+
+def test_the_sleeping_server():
+    wanted = {"gnu": "gnu", "passive": "runs['GNU, OMP_WAIT_POLICY=PASSIVE']"}
+    if INTEL_OPENMP.exists():
+        wanted |= {"intel": "runs['Intel']", "no_blocktime": "runs['Intel, KMP_BLOCKTIME=0']"}
+    runs = results("1-sleeping-server", **wanted)
+    finding = runs["gnu"]["findings"][0]
+    assert (finding["code"], finding["evidence"]["library"]) == ("spin-wait", "libgomp")
+    assert re.search(r"After line \d+, `optimizer.step.*during line \d+, `time.sleep", finding["message"])
+    rpc = [thread for thread in runs["gnu"]["threads"] if thread["owner"] == "torch-rpc"]
+    assert len(rpc) >= 16
+    assert sum(thread["spin_s"] for thread in rpc) < 0.1 * finding["cost_s"]
+    assert "spin-wait" not in labels(runs["passive"])
+    if "intel" in runs:
+        assert runs["intel"]["findings"][0]["cost_s"] > 2 * finding["cost_s"]
+        assert "spin-wait" not in labels(runs["no_blocktime"])
+
+
+def test_half_the_time_in_sys():
+    before, sweep, after = named("2-half-the-time-in-sys", "before", "sweep", "after")
+    assert labels(before) == ["high-sys/scheduling"]
+    assert sweep["improved"]
+    assert after["summary"]["sys_s"] < before["summary"]["sys_s"] / 3
+
+
+def test_private_training():
+    training, table, together = named("3-private-training", "training", "table", "together")
+    assert labels(training) == ["spin-wait"]
+    assert (training["findings"][0]["evidence"]["woke_line"], training["findings"][0]["evidence"]["burnt_line"]) == (
+        1,
+        2,
+    )
+    assert "uniform_sampler.py" in training["findings"][0]["message"]
+    assert (
+        len({json.dumps(t["settings"]["params"]) for t in table["trials"] if t["wall_s"] and t["settings"]["params"]})
+        == 6
+    )
+    assert together["improved"]
+    assert len(together["recipe"]["jobs"]) == 4
+
+
+def test_half_the_machine():
+    bound, widened, free = named("4-half-the-machine", "bound", "widened", "free")
+    assert labels(bound) == ["affinity-narrowed"]
+    assert bound["findings"][0]["evidence"]["set_by"] == "GOMP_CPU_AFFINITY"
+    assert "rank 0 and rank 1" in bound["findings"][0]["message"]
+    assert {len(thread["affinity"]) for thread in widened["threads"] if thread["owner"] == "openmp"} == {1}
+    assert "affinity-narrowed" not in labels(free)
+
+
+def test_only_one_core():
+    names = "pool_of_one", "capped", "python_bound", "idle_workers", "busy_worker", "check"
+    pool_of_one, capped, python_bound, idle_workers, busy_worker, check = named("5-only-one-core", *names)
+    assert labels(pool_of_one) == labels(capped) == ["single-core/pool-size"]
+    assert "OMP_THREAD_LIMIT" in capped["findings"][0]["fix"]["text"]
+    assert labels(python_bound, "note") == labels(idle_workers, "note") == ["single-core/python"]
+    assert labels(busy_worker) == ["loader-starved"]
+    assert check["check"]["passed"]
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_stored_outputs_are_small_stills(path):
+    outputs = [output for cell in nbformat.read(path, as_version=4).cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.output_type == "error" for output in outputs)
+    assert not re.search(r"<script|<iframe|widget-view", path.read_text())
+    assert path.stat().st_size < 400_000
