@@ -10,7 +10,7 @@ import sys
 def find_gil_flag(state: int) -> tuple[int, int] | None:
     """Their address, and their value while it is held. `state` is the address of the thread's state.
 
-    No version's layout is assumed: `string_at` reads with the GIL and `memmove` without, and the difference is the flag.
+    No layout is assumed: `string_at` reads with the GIL and `memmove` without, and the difference is the flag.
     """
     in_state = sys.version_info >= (3, 12)  # before that, the runtime points at the holder's state
     try:
