@@ -1,9 +1,14 @@
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
 from hypothesis import settings
+
+# A shell starts background jobs with these ignored, which the tests' own processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
