@@ -13,7 +13,7 @@ from nbcpu.model.settings import Settings
 
 _PROBLEM_SHARE, _NOTE_SHARE = 0.3, 0.2  # of the CPU time; imports and ordinary training stay under a fifth
 _LEAST_S = 0.15
-_ONE_OFF_S, _MOSTLY = 0.5, 0.45  # any job that builds large results faults them in once
+_ONE_OFF_S, _MOSTLY = 0.5, 0.45  # imports, and any job that builds large results, fault them in once
 # Rough prices, used only to rank the causes.
 _FAULT_S, _HUGE_FAULT_S, _SWITCH_S, _CALL_S, _BYTE_S = 0.7e-6, 200e-6, 2e-6, 0.3e-6, 0.3e-9
 
@@ -45,7 +45,8 @@ def high_sys(facts: Facts) -> Finding | None:
         "io_calls": facts.summary.io_calls,
     }
     serious = cause and sys_s >= (_NOTE_SHARE if oversized and cause == "scheduling" else _PROBLEM_SHARE) * facts.cpu_s
-    if cause == "page-faults" and sys_s < _ONE_OFF_S and sys_s < _MOSTLY * facts.cpu_s:
+    kept = (facts.summary.grown_pages or 0) >= 0.4 * faults
+    if cause == "page-faults" and (kept or sys_s < _ONE_OFF_S) and sys_s < _MOSTLY * facts.cpu_s:
         serious = False
     return Finding("high-sys", cause, "problem" if serious else "note", f"{headline} {detail}", evidence, sys_s, fix)
 

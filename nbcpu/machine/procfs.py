@@ -20,6 +20,7 @@ class Stat(NamedTuple):
     child_sys_ticks: int
     threads: int
     start_ticks: int
+    resident_pages: int
     cpu: int
 
 
@@ -69,6 +70,7 @@ def parse_stat(data: bytes | None) -> Stat | None:
             int(fields[14]),
             int(fields[17]),
             int(fields[19]),
+            int(fields[21]),
             int(fields[36]),
         )
     except (IndexError, ValueError):

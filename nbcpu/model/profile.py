@@ -33,6 +33,7 @@ class Summary:
     throttled_share: float | None = None  # of the quota's periods
     io_bytes: int | None = None  # through read and write calls
     io_calls: int | None = None
+    grown_pages: int | None = None  # resident memory gained, up to each process's peak
 
     @property
     def cores_used(self) -> float | None:

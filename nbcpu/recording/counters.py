@@ -131,6 +131,7 @@ class ProcessCounters:
         self.active = True
         self.clock_s = self.explained_s = 0.0  # its whole life's CPU time, and how much of it threads were charged
         self.explained_sys_s = self.children_s = self.children_sys_s = 0.0
+        self._most_pages = 0
         self._stat = ProcFile(f"/proc/{pid}/stat")
 
     def read(self, since: float, now: float, thorough: bool) -> None:
@@ -168,6 +169,11 @@ class ProcessCounters:
         else:
             self.ended = True
 
+    def take_growth(self) -> int:
+        """By how many pages its memory has passed its earlier peak."""
+        before, self._most_pages = self._most_pages, max(self._most_pages, self.stat.resident_pages)
+        return self._most_pages - before
+
     def take_children_time(self) -> tuple[float, float]:
         """The CPU time, and the system time in it, of the children that it has waited for since the last call."""
         total = (self.stat.child_user_ticks + self.stat.child_sys_ticks) * TICK_S
@@ -179,6 +185,7 @@ class ProcessCounters:
     def set_baseline(self) -> None:
         self.read_stat()
         self.take_children_time()
+        self.take_growth()
         self.clock_s = self.explained_s = self._read_clock() or 0.0
         self.explained_sys_s = self.stat.sys_ticks * TICK_S
         for thread in self.threads.values():

@@ -51,6 +51,7 @@ class LinuxSource:
         self._arrivals: list[Task] = []
         self._reads: list[float] = []  # when the counters were read in this window
         self._next_discovery = self._measured_s = self._estimated_s = 0.0
+        self._grown_pages = 0
         self._totals: dict[str, Any] = {}
 
     def begin(self) -> float:
@@ -100,6 +101,7 @@ class LinuxSource:
         if self._gpus:
             window.gpu_shares = self._gpus.read(start, end, tree.processes.keys())
         self._add_usages(window)
+        self._grown_pages += sum(process.take_growth() for process in tree.processes.values())
         window.live_threads = sum(len(process.threads) for process in tree.processes.values())
         if self._sampling:
             self._sampling.pace(window, len(self._machine.allowed))
@@ -141,6 +143,7 @@ class LinuxSource:
         self._census.close_waits(self._tree.read_at)
         if self._gpus:
             self._gpus.counting = False
+        self._totals["grown_pages"] = self._grown_pages
         before, after, io = self._throttling, self._read_throttling(), self._read_io()
         if before and after:
             periods = max(after.periods - before.periods, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ class NativeStack:
         self._space, self._memory = AddressSpace(pid), memory
         self._mapped_until = 0.0
 
-    def library_below(self, top: int) -> str:
+    def library_below(self, top: int, without_gil: bool) -> str:
         """`top` is in the interpreter's innermost C frame. Below it, live frames lie among the remains of old ones."""
         if time.monotonic() > self._mapped_until:
             self._mapped_until = time.monotonic() + 0.5
@@ -27,12 +28,13 @@ class NativeStack:
         pieces = reversed(range(0, len(after), _PIECE))
         changed = next((at for at in pieces if before[at : at + _PIECE] != after[at : at + _PIECE]), None)
         # What changes is live, and so are the frames above it. Failing that, the first call out of Python is.
-        if changed is not None:
-            library = next(self._libraries(words[changed // 8 : (changed + _NEAR) // 8]), None)
-        else:
-            library = next((name for name in self._libraries(reversed(words[-_NEAR // 8 :])) if name != "python"), None)
-        # A call that lasts is past torch's binding.
-        return "libtorch_cpu" if library == "libtorch_python" and changed is None else library or "python"
+        live = [] if changed is None else list(self._libraries(words[changed // 8 : (changed + _NEAR) // 8]))
+        if live[:1] == ["python"] and not without_gil:
+            return "python"
+        found = itertools.chain(live, self._libraries(reversed(words[-_NEAR // 8 :])))
+        library = next((name for name in found if name != "python"), "python")
+        # Without the GIL, a call is past torch's binding.
+        return "libtorch_cpu" if library in ("libtorch_python", "libc10") and without_gil else library
 
     def _libraries(self, words: Iterable[int]) -> Iterator[str]:
         for code in filter(None, map(self._space.code_at, filter(None, words))):

@@ -104,11 +104,11 @@ class StackReader:
                 return "python"
             offset = _C_FRAME_AT.get(sys.version_info[:2])
             top = self._word(self._state + offset) if offset else self._entry_frame()
-            return self._native.library_below(top)
+            return self._native.library_below(top, self._is_without_gil())
         return None
 
     def _walk(self) -> Sighting | None:
-        without_gil = bool(self._gil and os.pread(self._memory, 4, self._gil[0]) != struct.pack("I", self._gil[1]))
+        without_gil = self._is_without_gil()
         address, innermost, awaits_loader = self._innermost(), None, False
         for _ in range(_DEEPEST):
             if not address:
@@ -124,6 +124,9 @@ class StackReader:
                 innermost = innermost or (code, instruction)
             awaits_loader |= is_loader_wait(file, function)
         return None
+
+    def _is_without_gil(self) -> bool:
+        return self._gil is not None and os.pread(self._memory, 4, self._gil[0]) != struct.pack("I", self._gil[1])
 
     def _innermost(self) -> int:
         address = self._state

@@ -17,7 +17,7 @@ def test_stat_is_read_whatever_the_name_holds(name, numbers):
     assert stat.name == name.decode("utf-8", "backslashreplace")
     assert (stat.state, stat.parent, stat.page_faults) == ("S", field[4], field[10] + field[12])
     assert (stat.user_ticks, stat.sys_ticks, stat.child_user_ticks, stat.child_sys_ticks) == tuple(numbers[10:14])
-    assert (stat.threads, stat.start_ticks, stat.cpu) == (field[20], field[22], field[39])
+    assert (stat.threads, stat.start_ticks, stat.resident_pages, stat.cpu) == tuple(field[n] for n in (20, 22, 24, 39))
 
 
 @given(st.binary() | st.text("cpu0123 ()\n:-").map(str.encode))
