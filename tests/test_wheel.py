@@ -10,7 +10,7 @@ sys.path += sys.argv[1:]
 import nbcpu
 with nbcpu.profile() as profile:
     time.sleep(0.1)
-assert profile.summary.samples > 5 and "Bokeh" in profile.save("page.html").read_text()
+assert profile.summary.samples > 5 and profile.save("page.html").stat().st_size > 300_000  # with BokehJS
 print(nbcpu.__file__)
 """
 

@@ -7,7 +7,11 @@ from tests.scripts import compile_library, labels, profile
 DRIVER = """
 #include <time.h>
 void synchronise(int rounds) {
-    for (volatile int i = 0; i < rounds; i++) { struct timespec now; clock_gettime(1, &now); }
+    for (volatile int i = 0; i < rounds; i++) {
+        struct timespec now;
+        clock_gettime(1, &now);
+        for (volatile int turn = 0; turn < 100; turn++) {}
+    }
 }
 """
 NVML = """
@@ -30,13 +34,13 @@ def run(tmp_path, perf):
 
 
 def test_waiting_for_a_busy_gpu_is_not_work(run):
-    result = run("end = time.time() + 0.8\nwhile time.time() < end: cuda.synchronise(1_000_000)", 100)
+    result = run("end = time.time() + 0.8\nwhile time.time() < end: cuda.synchronise(100_000)", 100)
     assert result["summary"]["gpu_wait_s"] > 0.7 * result["summary"]["cpu_s"]
     assert (labels(result), labels(result, "note")) == ([], ["single-core/gpu"])
 
 
 def test_beside_an_idle_gpu_the_cpu_is_the_limit(run):
-    result = run("cuda.synchronise(2_000_000); burn(0.6)", 20)
+    result = run("cuda.synchronise(800_000); burn(0.6)", 20)
     assert result["gpus"][0]["busy_s"] == pytest.approx(0.2 * result["summary"]["wall_s"], rel=0.1)
     assert "the CPU side is the limit" in result["findings"][0]["message"]
 
