@@ -94,15 +94,15 @@ def with_py_spy() -> Counted:
 def with_scalene() -> Counted:
     from scalene import scalene_profiler
 
-    def taken() -> int:
-        lines = scalene_profiler.Scalene._Scalene__stats.cpu_stats.cpu_samples_list
-        return len({moment for file in lines.values() for moments in file.values() for moment in moments})
-
-    before = taken()
+    # It reports no count of its own, so count the calls of its sample processor.
+    processor, calls = scalene_profiler.ScaleneCPUProfiler, []
+    process = processor.process_cpu_sample
+    processor.process_cpu_sample = lambda *args, **kwargs: calls.append(None) or process(*args, **kwargs)
     scalene_profiler.start()
     yield (samples := [])
     scalene_profiler.stop()
-    samples.append(taken() - before)
+    processor.process_cpu_sample = process
+    samples.append(len(calls))
 
 
 @contextlib.contextmanager

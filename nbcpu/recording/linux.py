@@ -126,7 +126,7 @@ class LinuxSource:
                         callers[process.pid] = callers_time(process)
                     usage = self._estimator.usage(process, thread, systems[thread.tid], callers[process.pid])
                     self._estimated_s += run_s
-                    if sampling and thread.task.ended is None:
+                    if sampling and thread.task.ended is None and run_s > sampling.period_s:
                         sampling.attach(thread, make_room=True)
                 usage.wait_s, usage.page_faults, usage.switches = thread.wait_s, thread.page_faults, thread.switches
                 window.usages.append(usage)

@@ -23,9 +23,10 @@ from nbcpu.recording.window import Source, Window, clock
 
 LONGEST_TAIL_S = 0.5
 _WINDOW_S, _CROWDED_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 0.5, 0.8  # perf's buffers hold a second
+_LONGEST_QUIET_WINDOW_S = 3.0  # with under a third of a core in use, no buffer fills
 _WINDOW_SHARE, _TICK_SHARE = 0.015, 0.03  # of one CPU, at most
 _SPARE_TICK_SHARE, _FEW_THREADS = 0.1, 100  # with a CPU to spare and few threads, keeping the interval matters more
-# Between looks at the cell's line: while every CPU works, while one is idle, and while spin is most of the load.
+# Between looks at the cell's line: while all CPUs work or none does, while one is idle, and while most load is spin.
 _LOOK_BUSY_S, _LOOK_IDLE_S, _LOOK_SPIN_S = 0.04, 0.01, 0.002
 
 
@@ -51,7 +52,7 @@ class Session:
         self._tick_costs: deque[float] = deque([0.0] * 5, maxlen=9)
         self._window_costs: deque[float] = deque([0.0] * 2, maxlen=5)
         self._libraries: Counter[str] = Counter()
-        self._one_core, self._crowded, self._live_threads = True, False, 0
+        self._one_core, self._crowded, self._quiet, self._live_threads = True, False, False, 0
         self._affordable_tick_s = self._affordable_window_s = 0.0
         self._tail_s = 0.0
         self._started = self._ended = source.begin()
@@ -81,8 +82,13 @@ class Session:
         before, self._spent_s = self._spent_s, time.thread_time()
         (self._window_costs if closes else self._tick_costs).append(self._spent_s - before)
         if closes:
-            self._affordable_window_s = min(statistics.median(self._window_costs) / _WINDOW_SHARE, _LONGEST_WINDOW_S)
+            longest_s = _LONGEST_QUIET_WINDOW_S if self._quiet else _LONGEST_WINDOW_S
+            self._affordable_window_s = min(statistics.median(self._window_costs) / _WINDOW_SHARE, longest_s)
             self._affordable_tick_s = statistics.median(self._tick_costs) / _TICK_SHARE
+        if self._live_threads >= _FEW_THREADS:  # then the dear ticks are the few at which many threads have woken
+            self._affordable_tick_s = statistics.fmean(self._tick_costs) / (
+                _TICK_SHARE / 2 if self._quiet else _TICK_SHARE
+            )
         self._schedule(now)
 
     def end_cell(self) -> None:
@@ -145,8 +151,8 @@ class Session:
         if spin > 0.4 * busy:
             self._look_s = _LOOK_IDLE_S if full else _LOOK_SPIN_S
         else:
-            self._look_s = _LOOK_BUSY_S if full else _LOOK_IDLE_S
-        self._one_core = busy / length < 1.3
+            self._look_s = _LOOK_BUSY_S if full or busy < 0.05 * length else _LOOK_IDLE_S
+        self._one_core, self._quiet = 0.05 < busy / length < 1.3, busy / length < 0.3
 
     def _schedule(self, now: float) -> None:
         affordable = self._affordable_tick_s
