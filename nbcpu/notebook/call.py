@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import bdb
 import contextlib
-import inspect
 import sys
-import warnings
 from collections.abc import Callable, Iterator
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbcpu.model.errors import BadValueError
 from nbcpu.notebook.cell import Ending, UserCell
 from nbcpu.notebook.flags import read_flags
+from nbcpu.notebook.tracebacks import fail_cell
+from nbcpu.views.words import clean_lines
 
 if TYPE_CHECKING:
-    from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+    from IPython.core.interactiveshell import InteractiveShell
 
 
 class Call:
@@ -28,14 +26,21 @@ class Call:
     running: ClassVar[list[Call]] = []  # outermost first
 
     def __init__(
-        self, shell: InteractiveShell, name: str, line: str, body: str | None, local_ns: dict[str, Any] | None
+        self,
+        shell: InteractiveShell,
+        name: str,
+        line: str,
+        body: str | None,
+        local_ns: dict[str, Any] | None,
+        *,
+        can_await: bool,
     ) -> None:
         self.shell = shell
         self.magic = ("%" if body is None else "%%") + name
         self.flags = read_flags(self.magic, line)
         self.source = self.flags.statement if body is None else body
         self.quiet = "--quiet" in self.flags
-        self.can_await = False
+        self.can_await = can_await
         self.ending = Ending()
         self._output = self.flags.output
         self._local_ns = local_ns
@@ -69,7 +74,7 @@ class Call:
         if not (self._is_whole_cell and self._execution):
             self.ending = ending
         elif ending.error:
-            self._fail(self._execution, ending.error)
+            fail_cell(self.shell, self._execution, ending.error)
         elif not self._execution.info.silent:
             sys.displayhook(ending.value)
 
@@ -92,12 +97,12 @@ class Call:
 
     def warn(self, message: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # the cell may have closed the stream
-            print(f"nbcpu: {printable(message)}", file=self._streams[1], flush=True)
+            print(f"nbcpu: {clean_lines(message)}", file=self._streams[1], flush=True)
 
     def tell(self, message: str) -> None:
         if not self.quiet:
             with contextlib.suppress(OSError, ValueError):
-                print(f"nbcpu: {printable(message)}", file=self._streams[0], flush=True)
+                print(f"nbcpu: {clean_lines(message)}", file=self._streams[0], flush=True)
 
     @contextlib.contextmanager
     def surviving(self, failure: str) -> Iterator[None]:
@@ -113,43 +118,3 @@ class Call:
             return False
         typed = (self._execution.info.raw_cell or "").strip()
         return typed.split(None, 1)[:1] == [self.magic] and (self.magic.startswith("%%") or "\n" not in typed)
-
-    def _fail(self, execution: ExecutionResult, error: BaseException) -> None:
-        shell = self.shell
-
-        def correct_the_record(_: object) -> None:  # IPython saw no exception, and has noted a success by now
-            shell.last_execution_succeeded = False
-            shell.events.unregister("post_run_cell", correct_the_record)
-
-        execution.error_in_exec = error
-        shell.events.register("post_run_cell", correct_the_record)
-        _show_as_ipython_does(shell, error)
-
-
-def printable(text: str) -> str:
-    """With terminal escapes and lone surrogates spelt out."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
-
-
-def _show_as_ipython_does(shell: InteractiveShell, error: BaseException) -> None:
-    ran = error.__traceback__ is not None
-    traceback = _below_run_code(error.__traceback__)
-    try:
-        raise error  # parts of IPython look at the exception that is being handled
-    except BaseException:
-        details = type(error), error.with_traceback(traceback), traceback
-        if isinstance(error, SystemExit):
-            shell.showtraceback(details, exception_only=True)
-            warnings.warn_explicit("To exit: use 'exit', 'quit', or Ctrl-D.", UserWarning, "IPython", 0)
-        elif isinstance(error, shell.custom_exceptions):
-            shell.CustomTB(*details)
-        elif not isinstance(error, bdb.BdbQuit):
-            shell.showtraceback(details, running_compiled_code=ran)
-
-
-def _below_run_code(traceback: TracebackType | None) -> TracebackType | None:
-    """IPython, `%tb` and `%debug` expect a traceback to begin with IPython's own frame, and leave that out."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "run_code":
-        frame = frame.f_back
-    return TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno) if frame else traceback

@@ -5,17 +5,16 @@ from __future__ import annotations
 import ast
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, coroutine
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from types import CodeType
+from typing import TYPE_CHECKING, Any
 
-from nbcpu.notebook.interrupts import InterruptHold
+from nbcpu.notebook.coroutines import follow
+from nbcpu.notebook.interrupts import InterruptHold, waking_the_loop
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,6 @@ class Ending:
             return "ok"
         # ipykernel interrupts a cell that awaits by cancelling it.
         return "interrupted" if isinstance(self.error, KeyboardInterrupt | asyncio.CancelledError) else "error"
-
-
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """One code path serves cells that await and cells that do not. The latter need no event loop."""
-    try:
-        work.send(None)
-    except StopIteration as end:
-        return cast(T, end.value)
-    raise RuntimeError("the code awaited where there is no event loop")
 
 
 def to_python(shell: InteractiveShell, source: str) -> str:
@@ -90,7 +80,8 @@ class UserCell:
             for step in self._steps:
                 value = eval(step, *scopes)
                 if step.co_flags & inspect.CO_COROUTINE:
-                    value = await _follow(value, suspended_at)
+                    with waking_the_loop():
+                        value = await follow(value, suspended_at)
             hold.hold()
         except BaseException as error:
             hold.hold()
@@ -133,20 +124,3 @@ def _assigned_name(statement: ast.stmt) -> ast.Name | None:
     elif isinstance(statement, ast.AugAssign | ast.AnnAssign):
         target = statement.target
     return ast.Name(target.id, ast.Load()) if isinstance(target, ast.Name) else None
-
-
-@coroutine
-def _follow(step: Coroutine[Any, Any, Any], suspended_at: Callable[[int], None]) -> Generator[Any, Any, Any]:
-    """Await `step`, and tell at which line it waits: a suspended frame is on no stack for a sampler to see."""
-    resume: Callable[[Any], Any] = step.send
-    message: Any = None
-    while True:
-        try:
-            awaited = resume(message)
-        except StopIteration as end:
-            return end.value
-        suspended_at(cast(Any, step).cr_frame.f_lineno)
-        try:
-            resume, message = step.send, (yield awaited)
-        except BaseException as error:
-            resume, message = step.throw, error.with_traceback(None)

@@ -1,9 +1,12 @@
-"""Putting Interrupt off while nbcpu is between two states, as when it starts or stops a recording."""
+"""Interrupt: put off while nbcpu is between two states, and not overlooked while the user's code awaits."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -22,8 +25,8 @@ class InterruptHold:
         self.release()
 
     def hold(self) -> None:
-        # Only the main thread gets signals, and a handler that was installed natively (None) cannot be put back.
-        if self._previous is None and threading.current_thread() is threading.main_thread():
+        # A handler that was installed natively (None) cannot be put back.
+        if self._previous is None and on_main_thread():
             self._previous = signal.getsignal(signal.SIGINT)
             if self._previous is not None:
                 signal.signal(signal.SIGINT, self._note)
@@ -37,3 +40,30 @@ class InterruptHold:
         if self.arrived:
             raise KeyboardInterrupt
         self.arrived = True
+
+
+@contextlib.contextmanager
+def waking_the_loop() -> Iterator[None]:
+    """ipykernel's handler queues the cell's cancellation, but leaves the event loop asleep until its next event."""
+    handler = signal.getsignal(signal.SIGINT)
+    # Python's own handler raises, which wakes the loop.
+    if not (callable(handler) and handler is not signal.default_int_handler and on_main_thread()):
+        yield
+        return
+
+    def wake_too(number: int, frame: Any) -> None:
+        handler(number, frame)
+        with contextlib.suppress(RuntimeError):  # no loop of asyncio's, as under trio
+            asyncio.get_running_loop().call_soon_threadsafe(lambda: None)
+
+    signal.signal(signal.SIGINT, wake_too)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is wake_too:  # else the code has set one of its own
+            signal.signal(signal.SIGINT, handler)
+
+
+def on_main_thread() -> bool:
+    """Only it gets signals, and may set their handlers."""
+    return threading.current_thread() is threading.main_thread()

@@ -12,9 +12,11 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.notebook.call import Call, printable
-from nbcpu.notebook.cell import Ending, run_to_end
+from nbcpu.notebook.call import Call
+from nbcpu.notebook.cell import Ending
+from nbcpu.notebook.coroutines import run_to_end
 from nbcpu.notebook.help import HELP
+from nbcpu.views.words import clean_lines
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -72,8 +74,7 @@ async def _perform(
     shell: InteractiveShell, name: str, line: str, cell: str | None, local_ns: dict[str, Any] | None, *, can_await: bool
 ) -> Ending:
     try:
-        call = Call(shell, name, line, cell, local_ns)
-        call.can_await = can_await
+        call = Call(shell, name, line, cell, local_ns, can_await=can_await)
         with contextlib.ExitStack() as stack:
             Call.running.append(call)
             stack.callback(Call.running.remove, call)
@@ -89,4 +90,4 @@ async def _perform(
         call.end_interrupted()
         return call.ending
     except NbcpuError as error:
-        return Ending(error=UsageError(printable(str(error))))
+        return Ending(error=UsageError(clean_lines(str(error))))

@@ -19,6 +19,11 @@ def clean(text: str, most: int | None = None) -> str:
     return text if most is None or len(text) <= most else text[: most - 1] + "…"
 
 
+def clean_lines(text: str) -> str:
+    """As `clean`, but newlines stay."""
+    return "\n".join(map(clean, text.split("\n")))
+
+
 def _printable(character: str) -> str:
     if character.isprintable():
         return character
@@ -65,7 +70,7 @@ def known(value: object) -> str:
 
 def count(amount: float, noun: str) -> str:
     plural = "" if amount == 1 else "es" if noun.endswith("s") else "s"
-    return f"{amount:g} {noun}{plural}"
+    return f"{amount if isinstance(amount, int) else format(amount, 'g')} {noun}{plural}"
 
 
 def settings_label(settings: Settings, empty: str = "current settings") -> str:

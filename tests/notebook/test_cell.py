@@ -1,6 +1,7 @@
 """A cell behaves under the magic as it does without it."""
 
 import re
+import time
 
 import pytest
 
@@ -82,12 +83,13 @@ def test_an_error_leaves_the_traceback_and_the_profile(kernel, ending, name):
     assert kernel.value("[p.summary.outcome, p.summary.wall_s >= 0.05]") == ["error", True]
 
 
-@pytest.mark.parametrize("wait", ["time.sleep(60)", "[await asyncio.sleep(0.05) for _ in range(999)]"])
+@pytest.mark.parametrize("wait", ["time.sleep(60)", "await asyncio.sleep(60)"])
 def test_interrupt_leaves_the_traceback_and_the_profile(kernel, wait):
     run = kernel.start(f"%%cpuprofile -o p\nimport asyncio\nprint('now', flush=True); {wait}")
     kernel.until(lambda: run.stdout)
+    time.sleep(0.3)  # until the event loop sleeps too
     kernel.interrupt()
-    kernel.finish(run, timeout=30)
+    kernel.finish(run, timeout=10)
     assert run.status == "error"
     assert "line 2" in run.traceback
     assert "nbcpu/notebook" not in run.traceback

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbcpu.notebook.interrupts import on_main_thread
+
 _LOOK_AGAIN_S = 0.25  # for the end of a cell that awaits, during which the event loop still turns
 
 Wait = Callable[[threading.Event], None]
@@ -116,8 +118,7 @@ class Jobs:
         self._advance()
 
     def _catch_interrupt(self) -> Any:
-        on_main = threading.current_thread() is threading.main_thread()
-        return signal.signal(signal.SIGINT, self._interrupt) if on_main else None
+        return signal.signal(signal.SIGINT, self._interrupt) if on_main_thread() else None
 
     def _release_interrupt(self, previous: Any) -> None:
         # A cell that awaits may have put its own handler there since. If ours comes back later, it does no harm.

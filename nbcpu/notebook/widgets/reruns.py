@@ -14,7 +14,8 @@ from IPython.utils.capture import capture_output
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
-from nbcpu.notebook.cell import UserCell, run_to_end
+from nbcpu.notebook.cell import UserCell
+from nbcpu.notebook.coroutines import run_to_end
 from nbcpu.notebook.recorded import run_recorded
 from nbcpu.notebook.widgets.activity import Activity
 from nbcpu.notebook.widgets.jobs import Wait
@@ -24,7 +25,7 @@ from nbcpu.views.words import settings_label
 if TYPE_CHECKING:
     from nbcpu.api.rerun import CellCopy
 
-BASELINE = "Baseline"
+FIRST_RUN, BASELINE = "First run", "Baseline"
 
 
 @dataclass(frozen=True, eq=False)

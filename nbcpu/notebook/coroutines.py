@@ -1,0 +1,35 @@
+"""Driving the user's code where it may await."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine, Generator
+from types import coroutine
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """One code path serves cells that await and cells that do not. The latter need no event loop."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        return cast(T, end.value)
+    raise RuntimeError("the code awaited where there is no event loop")
+
+
+@coroutine
+def follow(step: Coroutine[Any, Any, Any], suspended_at: Callable[[int], None]) -> Generator[Any, Any, Any]:
+    """Await `step`, and tell at which line it waits: a suspended frame is on no stack for a sampler to see."""
+    resume: Callable[[Any], Any] = step.send
+    message: Any = None
+    while True:
+        try:
+            awaited = resume(message)
+        except StopIteration as end:
+            return end.value
+        suspended_at(cast(Any, step).cr_frame.f_lineno)
+        try:
+            resume, message = step.send, (yield awaited)
+        except BaseException as error:
+            resume, message = step.throw, error.with_traceback(None)
