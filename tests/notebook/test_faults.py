@@ -2,12 +2,16 @@
 
 import contextlib
 import re
+import shutil
 import signal
 
 import psutil
 import pytest
 
+import nbcpu
 from tests.kernel import Kernel
+from tests.notebook.recovery import assert_profiles
+from tests.scripts import compile_library
 
 HELPERS = "__import__('importlib').import_module('nbcpu.machine.helpers').helper_pids()"
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'[]{}\x1b[31m\x1b]0;title\x07\n\udcff"
@@ -37,12 +41,6 @@ STAGES = {
 def kernel(kernel):
     yield kernel
     assert_profiles(kernel)
-
-
-def assert_profiles(kernel):
-    run = kernel.run("%%cpuprofile -o next_one\ntime.sleep(0.1)\n'next'")
-    assert (run.results, run.stderr, len(run.displays)) == (["'next'"], "", 2)
-    assert kernel.value("next_one.summary.samples") > 0
 
 
 def is_gone(process):
@@ -122,6 +120,24 @@ def test_interrupt_during_a_run_in_a_new_process(kernel, tmp_path, magic):
     kernel.until(lambda: is_gone(process), timeout=10)
 
 
+@pytest.mark.parametrize("victim", ["os.getpid()", "os.getppid()"], ids=["the run", "the process that forked it"])
+@pytest.mark.parametrize("magic", ["%%cpuprofile --fresh", "%%cputune --threads 1"])
+def test_a_new_process_is_killed(kernel, magic, victim):
+    kernel.run("items = [1]")
+    kill = f"assert {victim} not in (1, {kernel.pid})\nos.kill({victim}, 9)"
+    run = kernel.run(f"{magic}\nitems.append(2)\n{kill}\ntime.sleep(100)", check=False, timeout=30)
+    assert (run.reply["ename"], run.traceback, kernel.value("items")) == ("UsageError", "", [1])
+    assert "SIGKILL" in run.stderr
+    assert kernel.run("%%cpuprofile --fresh --quiet\nprint(items)").stdout == "[1]\n"
+
+
+def test_a_killed_trial_is_one_row_of_the_search(kernel):
+    kernel.run("fatal = False")
+    run = kernel.run("%%cputune -o t --param fatal=True\nif fatal: os.kill(os.getpid(), 9)")
+    assert kernel.value("[trial.status for trial in t.trials]") == ["ok", "error"]
+    assert "SIGKILL" in kernel.view(run).html
+
+
 @pytest.mark.parametrize("during", ["a profile", "a re-run"])
 @pytest.mark.parametrize("ending", ["kill", "restart"])
 def test_nothing_outlives_the_kernel(tmp_path, ending, during):
@@ -183,12 +199,11 @@ def test_the_cell_replaces_its_streams(kernel):
     assert "saved the profile" in run.stdout
 
 
-def test_the_cell_keeps_its_own_handler_of_interrupt(own_kernel):
-    own_kernel.run("import signal\ndef mine(*_): pass")
-    run = own_kernel.run(
-        "%cpuprofile --quiet signal.signal(signal.SIGINT, mine)\nsignal.getsignal(signal.SIGINT) is mine"
-    )
-    assert run.results == ["True"]
+@pytest.mark.parametrize("statement", ["install()", "await asyncio.sleep(0, install())"])
+def test_the_cell_keeps_its_own_handler_of_interrupt(kernel, statement):
+    kernel.run("import asyncio, signal\ndef mine(*_): pass\ndef install(): signal.signal(signal.SIGINT, mine)")
+    # The kernel puts its own handler back after each cell.
+    assert kernel.run(f"%cpuprofile --quiet {statement}\nsignal.getsignal(signal.SIGINT) is mine").results == ["True"]
 
 
 def test_reloading_and_unloading(own_kernel):
@@ -231,6 +246,44 @@ print({HOSTILE[:-1]!a} * (os.getpid() != {kernel.pid}), end='')"""
         assert "<img src=x" not in page
     for text in (*pages, run.stdout, run.displays[-1]["text/plain"], threads.displays[-1]["text/plain"]):
         assert not re.search("[\x1b\x07\udcff]", text)
+
+
+# A thread that Python does not know has only the name that the operating system holds.
+NATIVE_THREAD = r"""
+#include <pthread.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+static void *work(void *_) {
+    prctl(PR_SET_NAME, "<b \xff) R \"\n\x1b[1m");
+    for (volatile long turn = 0; turn < 50000000; turn++);
+    pause();
+}
+int start(void) { pthread_t thread; return pthread_create(&thread, 0, work, 0); }
+"""
+
+
+def test_native_names_and_paths_that_are_not_utf8_stay_text(own_kernel, tmp_path):
+    kernel, name = own_kernel, HOSTILE.replace("/", "")
+    (folder := tmp_path / name).mkdir()
+    library = compile_library(folder, f"{name}.so", NATIVE_THREAD)
+    (program := folder / name[-15:]).symlink_to(shutil.which("sh"))
+    kernel.run(f"import ctypes, subprocess\nos.chdir({str(folder)!a})")
+    cell = f"ctypes.CDLL({library!a}).start()\nsubprocess.run([{str(program)!a}, '-c', 'sleep 0.4; :']);"
+    runs = [
+        kernel.run(f"%%cpuprofile --save kernel.nbcpu\n{cell}"),
+        kernel.run(f"%%cpuprofile --save fresh.nbcpu --fresh\nopen({name!a}, 'w').close()\n{cell}"),
+        kernel.run("%threads"),
+    ]
+    for saved in (nbcpu.load(folder / "kernel.nbcpu"), nbcpu.load(folder / "fresh.nbcpu")):
+        assert any(thread.name.startswith(r"<b \xff) R") for thread in saved.threads)
+        assert any(process.name.endswith(r"\xff") for process in saved.processes)
+    assert r"&lt;b \xff) R" in kernel.view(runs[-1]).html
+    for run in runs:
+        pages = kernel.view(run).html + run.displays[-1]["text/html"]
+        assert run.stderr == ""
+        assert not re.search(r"<img src=x|<b \\", pages)
+        assert not re.search("[\x1b\x07\udcff\ufffd]", pages + run.stdout + run.displays[-1]["text/plain"])
+    assert_profiles(kernel)
 
 
 def test_500_profiles_leave_the_kernel_as_it_was(own_kernel):
