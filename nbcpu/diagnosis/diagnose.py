@@ -9,15 +9,19 @@ from nbcpu.diagnosis import standing, words
 from nbcpu.diagnosis.affinity import affinity_narrowed, narrowed_from_outside
 from nbcpu.diagnosis.contention import busy_machine, cpu_quota, oversized_team, oversubscription
 from nbcpu.diagnosis.facts import SHORTEST_S, Facts
+from nbcpu.diagnosis.gil import gil_bound
+from nbcpu.diagnosis.loader import loader_starved
+from nbcpu.diagnosis.pool_use import pool_at_work
 from nbcpu.diagnosis.runtimes import duplicate_runtime, openmp_runtimes, settings_ignored
-from nbcpu.diagnosis.single_core import GPU_BOUND, pool_at_work, single_core
+from nbcpu.diagnosis.single_core import GPU_BOUND, single_core
 from nbcpu.diagnosis.spin import spin_wait
+from nbcpu.diagnosis.stall import stalled
 from nbcpu.diagnosis.system_time import high_sys
-from nbcpu.diagnosis.waiting import gil_bound, loader_starved, stalled
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Pool, ThreadReport
 
+_GPU_IN_USE = 0.02  # of the wall time
 _WAIT_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "OPENBLAS_THREAD_TIMEOUT")
 
 
@@ -62,12 +66,8 @@ def _idleness(facts: Facts, found: list[Finding], contended: bool) -> list[Findi
         return []
     waiting = loader_starved(facts) or gil_bound(facts)
     one_core = None if waiting else single_core(facts)
-    if (
-        one_core
-        and one_core.severity == "note"
-        and one_core.cause != "gpu"
-        and any(f.severity == "problem" or f.code == "spin-wait" for f in found)
-    ):
+    explained = any(finding.severity == "problem" or finding.code == "spin-wait" for finding in found)
+    if explained and one_core and one_core.severity == "note" and one_core.cause != "gpu":
         one_core = None
     return [finding for finding in (waiting, one_core, narrowed_from_outside(facts)) if finding]
 
@@ -83,17 +83,16 @@ def _blame_duplicate_runtimes(facts: Facts, found: list[Finding]) -> list[Findin
     return [*found, duplicate] if duplicate else found
 
 
-def _blame_ignored_settings(facts: Facts, found: list[Finding]) -> list[Finding]:
+def _pools_used(facts: Facts) -> list[Pool]:
     at_work = [team.pool for team in facts.working_teams] + [pool_at_work(facts, thread) for thread in facts.busy]
-    used: list[Pool] = [pool for pool in at_work if pool]
+    used = [pool for pool in at_work if pool]
     # torch works through the OpenMP runtime in its own folder.
-    used += [
-        pool
-        for pool in facts.profile.pools
-        for user in used
-        if user.path and (pool.path or "").startswith(user.path + "/")
-    ]
-    for ignored in settings_ignored(facts.profile.pools, used, facts.launch):
+    folders = tuple({f"{pool.path}/" for pool in used if pool.path})
+    return used + [pool for pool in facts.profile.pools if (pool.path or "").startswith(folders)]
+
+
+def _blame_ignored_settings(facts: Facts, found: list[Finding]) -> list[Finding]:
+    for ignored in settings_ignored(facts.profile.pools, _pools_used(facts), facts.launch):
         waits = ignored.evidence["variable"] in _WAIT_VARIABLES
         symptoms = [
             finding
@@ -111,7 +110,7 @@ def _blame_ignored_settings(facts: Facts, found: list[Finding]) -> list[Finding]
 
 def _with_gpu_verdict(facts: Facts, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
     share = facts.gpu_share
-    if not share or share < 0.02 or not findings or any(finding.cause == "gpu" for finding in findings):
+    if not share or share < _GPU_IN_USE or not findings or any(finding.cause == "gpu" for finding in findings):
         return findings
     limit = (
         "the GPU is the limit, so this costs CPU but little speed"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,8 +13,15 @@ from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Pool, Thread
 
 SHORTEST_S = 0.2  # shares of a shorter run are mostly rounding, and too little is lost to matter
-_BUSY = 0.02  # of the wall time: below it a thread is housekeeping
+# A thread is housekeeping below a share of the wall time. In a crowd each gets little, so a share of the busiest
+# thread's time is enough as well.
+_BUSY, _BUSY_IN_A_CROWD = 0.02, 0.1
+_NEGLIGIBLE_S = 0.002
+_REAL_PART = 0.1  # of its process's CPU time: with less, a team has only spun at its own start
 _STRETCH_S = 0.1  # activity is judged over stretches this long, as the machine's load is read
+_MOST_STRETCHES = 200
+AT_WORK = 0.2  # cores, during a stretch
+_LITTLE_TO_DO = 0.08  # of the demand of the thread that has most
 
 
 @dataclass(frozen=True)
@@ -37,16 +46,24 @@ def wait_of(threads: Iterable[Thread]) -> float:
     return sum(thread.runqueue_wait_s or 0.0 for thread in threads)
 
 
+def share_in(thread: Thread, pattern: str) -> float:
+    """Of the thread's work, in the libraries whose names match."""
+    seconds = sum(seconds for name, seconds in thread.libraries.items() if re.match(pattern, name))
+    return seconds / sum(thread.libraries.values()) if seconds else 0.0
+
+
 class Facts:
     def __init__(self, profile: Profile) -> None:
         self.profile, self.summary, self.machine = profile, profile.summary, profile.machine
         self.wall_s, self.cpu_s = profile.summary.wall_s, profile.summary.cpu_s or 0.0
         self.allowed, self.capacity = frozenset(profile.machine.allowed), profile.machine.capacity
         self.processes = {process.pid: process for process in profile.processes}
-        self.root = profile.processes[0].pid if profile.processes else None
-        # In a crowd each thread gets little, so the bar is also relative to the busiest.
+        self.root = profile.processes[0].pid if profile.processes else 0
+        self.whole_cpus = max(math.floor(self.capacity), 1)
+        self.knows_queueing = profile.summary.runqueue_wait_s is not None
+        self.in_kernel = profile.kind == "cell"
         most = max((thread.cpu_s or 0.0 for thread in profile.threads), default=0.0)
-        least = max(min(_BUSY * self.wall_s, 0.1 * most), 0.002)
+        least = max(min(_BUSY * self.wall_s, _BUSY_IN_A_CROWD * most), _NEGLIGIBLE_S)
         self.busy = [
             thread
             for thread in profile.threads
@@ -59,7 +76,7 @@ class Facts:
         groups: dict[tuple[int, str, str | None], list[Thread]] = defaultdict(list)
         busy = {id(thread) for thread in self.busy}
         for thread in self.profile.threads:
-            if thread.is_worker and (id(thread) in busy or (thread.tail_cpu_s or 0.0) > 0.002):
+            if thread.is_worker and (id(thread) in busy or (thread.tail_cpu_s or 0.0) > _NEGLIGIBLE_S):
                 groups[thread.pid, thread.owner, thread.runtime].append(thread)
         pools: dict[tuple[int, str | None], Pool] = {
             (pool.pid, pool.path): pool for pool in self.profile.pools if pool.path
@@ -68,8 +85,8 @@ class Facts:
 
     @functools.cached_property
     def working_teams(self) -> list[Team]:
-        """Those with a real part in the run, and not only the spin of their own start."""
-        return [team for team in self.teams if cpu_of(team.workers) >= 0.1 * cpu_of(self.threads_of(team.pid))]
+        """Those with a real part in the run."""
+        return [team for team in self.teams if cpu_of(team.workers) >= _REAL_PART * cpu_of(self.threads_of(team.pid))]
 
     def threads_of(self, pid: int) -> list[Thread]:
         return self._by_process[pid]
@@ -102,25 +119,27 @@ class Facts:
     def active_s(self, threads: Iterable[Thread]) -> float:
         """For how long at least one of them was at work."""
         shares = zip(*map(self.activity, threads), strict=True)
-        return sum(sum(stretch) > 0.2 for stretch in shares) * self.stretch_s
+        return sum(sum(stretch) > AT_WORK for stretch in shares) * self.stretch_s
 
     def most_at_once(self, threads: Iterable[Thread]) -> int:
         """How many of them usually ran within one stretch, while any did. Those with little to do are left out."""
         demands = [(cpu_of([thread]) + wait_of([thread]), thread) for thread in threads]
-        least = 0.08 * max((demand for demand, _ in demands), default=0.0)
+        least = _LITTLE_TO_DO * max((demand for demand, _ in demands), default=0.0)
         threads = [thread for demand, thread in demands if demand >= least]
         counts = [sum(share > 0 for share in stretch) for stretch in zip(*map(self.activity, threads), strict=True)]
         counts = sorted(filter(None, counts))
         return counts[len(counts) * 3 // 4] if counts else 0
 
     def name_of(self, pid: int) -> str:
-        process = self.processes.get(pid)
-        return "the kernel" if process and process.name == "kernel" else process.name if process else f"process {pid}"
+        if pid not in self.processes:
+            return f"process {pid}"
+        name = self.processes[pid].name
+        return "the kernel" if name == "kernel" else name
 
     @property
     def launch(self) -> str:
         """What the user starts, as the object of "Start"."""
-        return "the kernel" if self.profile.kind == "cell" else "the program"
+        return "the kernel" if self.in_kernel else "the program"
 
     @functools.cached_property
     def gpu_share(self) -> float | None:
@@ -144,15 +163,16 @@ class Facts:
     def _stretches(self) -> tuple[int, int]:
         """Bins in a stretch, and stretches in the cell."""
         step_s = self.profile.timeline.step_s if self.profile.timeline else _STRETCH_S
-        bins = max(round(max(_STRETCH_S, self.wall_s / 200) / step_s), 1)
+        bins = max(round(max(_STRETCH_S, self.wall_s / _MOST_STRETCHES) / step_s), 1)
         return bins, max(round(self.wall_s / (bins * step_s)), 1)
 
     @functools.cached_property
     def _activities(self) -> dict[int, list[float]]:
         timeline, (bins, count) = self.profile.timeline, self._stretches
+        if timeline is None:
+            return {}
         activities = {}
-        for track in timeline.threads if timeline else ():
-            assert timeline is not None
+        for track in timeline.threads:
             values = track.busy.dense(bins * count)
             shares = [
                 sum(values[start : start + bins]) / (bins * timeline.step_s) for start in range(0, len(values), bins)

@@ -49,27 +49,13 @@ def settings_ignored(pools: Sequence[Pool], used: Sequence[Pool], launch: str) -
             by_variable[ignored.name].append((pool, ignored))
     for name, cases in by_variable.items():
         pool, ignored = next((case for case in cases if case[0] in used), cases[0])
-        assignment, sized = words.code(f"{name}={ignored.asked}"), "THREADS" in name
         libraries = words.listed(dict.fromkeys(pool.library for pool, _ in cases))
-        actual = (
-            words.count(int(ignored.actual), "thread")
-            if ignored.actual.isdigit()
-            else f"the setting {ignored.actual!r}"
-        )
+        actual = ignored.actual
+        runs_with = words.count(int(actual), "thread") if actual.isdigit() else f"the setting {actual!r}"
         message = (
-            f"{assignment} has no effect on {libraries}, which runs with {actual}. {_REASONS.get(ignored.reason, '')}"
+            f"{words.code(f'{name}={ignored.asked}')} has no effect on {libraries}, which runs with {runs_with}. "
+            + _REASONS.get(ignored.reason, "")
         )
-        fix = Fix("Correct or remove the variable.")
-        if ignored.reason == "limited":
-            fix = Fix(f"Start {launch} without `OMP_THREAD_LIMIT`.", Settings(env={"OMP_THREAD_LIMIT": None}))
-        if ignored.reason == "late":
-            live = (
-                f" For this kernel, `%threads {ignored.asked}` sets it now."
-                if sized and pool.settable and launch == "the kernel"
-                else ""
-            )
-            text = f"Set it before the first import, or start {launch} with {assignment}.{live}"
-            fix = Fix(text, Settings(env={name: ignored.asked}))
         evidence = {
             "variable": name,
             "asked": ignored.asked,
@@ -77,5 +63,16 @@ def settings_ignored(pools: Sequence[Pool], used: Sequence[Pool], launch: str) -
             "reason": ignored.reason,
             "library": pool.library,
         }
-        serious = pool in used and ignored.reason != "capped"
-        yield Finding("setting-ignored", None, "problem" if serious else "note", message, evidence, None, fix)
+        severity = "problem" if pool in used and ignored.reason != "capped" else "note"
+        yield Finding("setting-ignored", None, severity, message, evidence, None, _fix(pool, ignored, launch))
+
+
+def _fix(pool: Pool, ignored: Ignored, launch: str) -> Fix:
+    if ignored.reason == "limited":
+        return Fix(f"Start {launch} without `OMP_THREAD_LIMIT`.", Settings(env={"OMP_THREAD_LIMIT": None}))
+    if ignored.reason != "late":
+        return Fix("Correct or remove the variable.")
+    text = f"Set it before the first import, or start {launch} with {words.code(f'{ignored.name}={ignored.asked}')}."
+    if "THREADS" in ignored.name and pool.settable and launch == "the kernel":
+        text += f" For this kernel, `%threads {ignored.asked}` sets it now."
+    return Fix(text, Settings(env={ignored.name: ignored.asked}))

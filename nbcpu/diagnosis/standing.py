@@ -26,12 +26,9 @@ def pool_over_mask(report: ThreadReport) -> Finding | None:
     main = _main_mask(report)
     bound = any(pool.binding not in (None, "none") for pool in report.pools)
     cpus = len(main if main and not bound else report.machine.allowed)
-    large = _larger_than(report, cpus)
-    return (
-        _too_large("oversubscription", large, f"the {words.count(cpus, 'CPU')} that it may use", "take turns", cpus)
-        if large
-        else None
-    )
+    if not (large := _larger_than(report, cpus)):
+        return None
+    return _too_large("oversubscription", large, f"the {words.count(cpus, 'CPU')} that it may use", "take turns", cpus)
 
 
 def pinned_main_thread(report: ThreadReport) -> Finding | None:
@@ -46,15 +43,7 @@ def pinned_main_thread(report: ThreadReport) -> Finding | None:
         f"allowed {format_cpus(allowed)}. New threads and child processes, such as loader workers, inherit that."
     ) + ("" if chosen else f" {cause}")
     evidence = {"cpus": list(mask), "allowed": list(allowed), "set_by": set_by}
-    return Finding(
-        "affinity-narrowed",
-        None,
-        "note" if chosen else "problem",
-        message,
-        evidence,
-        None,
-        fix,
-    )
+    return Finding("affinity-narrowed", None, "note" if chosen else "problem", message, evidence, None, fix)
 
 
 def _main_mask(report: ThreadReport) -> tuple[int, ...] | None:

@@ -12,8 +12,12 @@ from nbcpu.model.findings import Finding, Fix
 from nbcpu.model.settings import Settings
 
 _PROBLEM_SHARE, _NOTE_SHARE = 0.3, 0.2  # of the CPU time; imports and ordinary training stay under a fifth
-_LEAST_S = 0.15
+_LEAST_S, _LEAST_OF_WALL = 0.15, 0.1
 _ONE_OFF_S, _MOSTLY = 0.5, 0.45  # imports, and any job that builds large results, fault them in once
+_KEPT = 0.4  # of the faults: memory that is still held was no temporary
+_BRIEF_S = 0.1  # a thread with a shorter life has no counters to go by
+_MUCH = 0.4  # of the system time: threads that have this much of it decide the cause
+_EXPLAINS = 0.1  # of the system time: the prices below can be ten times too low
 # Rough prices, used only to rank the causes.
 _FAULT_S, _HUGE_FAULT_S, _SWITCH_S, _CALL_S, _BYTE_S = 0.7e-6, 200e-6, 2e-6, 0.3e-6, 0.3e-9
 
@@ -22,7 +26,7 @@ def high_sys(facts: Facts) -> Finding | None:
     threads, oversized = facts.profile.threads, oversized_team(facts)
     yielding_s = 0.0 if oversized else sum(max(burnt_by(thread) - (thread.spin_s or 0.0), 0.0) for thread in threads)
     sys_s = (facts.summary.sys_s or 0.0) - yielding_s
-    if sys_s < max(_NOTE_SHARE * facts.cpu_s, _LEAST_S, 0.1 * facts.wall_s):
+    if sys_s < max(_NOTE_SHARE * facts.cpu_s, _LEAST_S, _LEAST_OF_WALL * facts.wall_s):
         return None
     faults = sum(thread.page_faults or 0 for thread in threads)
     switches = sum(thread.switches or 0 for thread in threads)
@@ -40,30 +44,33 @@ def high_sys(facts: Facts) -> Finding | None:
         "sys_s": sys_s,
         "share": sys_s / facts.cpu_s,
         "page_faults": None if facts.profile.sources == "psutil" else faults,
-        "switches": None if facts.summary.runqueue_wait_s is None else switches,
+        "switches": switches if facts.knows_queueing else None,
         "io_bytes": facts.summary.io_bytes,
         "io_calls": facts.summary.io_calls,
     }
-    serious = cause and sys_s >= (_NOTE_SHARE if oversized and cause == "scheduling" else _PROBLEM_SHARE) * facts.cpu_s
-    kept = (facts.summary.grown_pages or 0) >= 0.4 * faults
-    if cause == "page-faults" and (kept or sys_s < _ONE_OFF_S) and sys_s < _MOSTLY * facts.cpu_s:
-        serious = False
-    return Finding("high-sys", cause, "problem" if serious else "note", f"{headline} {detail}", evidence, sys_s, fix)
+    severity = "problem" if _is_serious(facts, cause, sys_s, faults) else "note"
+    return Finding("high-sys", cause, severity, f"{headline} {detail}", evidence, sys_s, fix)
+
+
+def _is_serious(facts: Facts, cause: str | None, sys_s: float, faults: int) -> bool:
+    if cause == "scheduling" and oversized_team(facts):
+        return True  # it stands for the oversubscription too
+    if cause == "page-faults" and (sys_s < _ONE_OFF_S or (facts.summary.grown_pages or 0) >= _KEPT * faults):
+        return sys_s >= _MOSTLY * facts.cpu_s
+    return cause is not None and sys_s >= _PROBLEM_SHARE * facts.cpu_s
 
 
 def _cause(facts: Facts, sys_s: float, faults: int, switches: int) -> str | None:
-    priced = {
-        "page-faults": faults * _FAULT_S,
-        "scheduling": switches * _SWITCH_S,
-        "io": (facts.summary.io_bytes or 0) * _BYTE_S + (facts.summary.io_calls or 0) * _CALL_S,
-    }
     brief_s = sum(
-        t.sys_s or 0.0 for t in facts.profile.threads if t.tid is None or (t.ended_s or math.inf) - t.started_s < 0.1
+        thread.sys_s or 0.0
+        for thread in facts.profile.threads
+        if thread.tid is None or (thread.ended_s or math.inf) - thread.started_s < _BRIEF_S
     )
-    cause = max(priced, key=priced.__getitem__)
-    if brief_s > 0.4 * sys_s:
+    if brief_s > _MUCH * sys_s:
         return None
-    if priced[cause] >= 0.1 * sys_s:
+    priced = {"page-faults": faults * _FAULT_S, "scheduling": switches * _SWITCH_S, "io": _price_of_io(facts)}
+    cause = max(priced, key=priced.__getitem__)
+    if priced[cause] >= _EXPLAINS * sys_s:
         return cause
     if oversized_team(facts):
         return "scheduling"
@@ -72,42 +79,52 @@ def _cause(facts: Facts, sys_s: float, faults: int, switches: int) -> str | None
     if faults * _HUGE_FAULT_S >= sys_s:
         return "page-faults"
     workers_s = sum(worker.sys_s or 0.0 for team in facts.working_teams for worker in team.workers)
-    return "scheduling" if workers_s >= 0.4 * sys_s else "io"
+    return "scheduling" if workers_s >= _MUCH * sys_s else "io"
+
+
+def _price_of_io(facts: Facts) -> float:
+    return (facts.summary.io_bytes or 0) * _BYTE_S + (facts.summary.io_calls or 0) * _CALL_S
 
 
 def _explain(facts: Facts, cause: str | None, faults: int, switches: int) -> tuple[str, Fix]:
     if cause == "page-faults":
-        text = (
-            "Reuse large buffers (`out=`, in-place operations), or let the allocator keep what is freed: "
-            f"start {facts.launch} with `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296`, which uses more memory."
-        )
-        keep: dict[str, str | None] = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
-        return f"It served {faults:,} page faults: new memory is mapped and zeroed as it is first touched.", Fix(
-            text, Settings(env=keep)
-        )
+        return _explain_faults(facts, faults)
     if cause == "io":
-        calls, size = facts.summary.io_calls or 0, facts.summary.io_bytes or 0
-        moved = f"{calls:,} reads and writes moved {size / 1e6:,.0f} MB."
-        explained = calls * _CALL_S + size * _BYTE_S >= 0.1 * (facts.summary.sys_s or 0.0)
-        detail = (
-            moved
-            if explained
-            else "It is neither page faults nor scheduling, so it is other calls, as on files or sockets."
-        )
-        return detail, Fix(
-            "Make fewer, larger calls, and keep what is read again in memory. `strace -c -f` names the calls."
-        )
-    if cause is None:
-        detail = "Starting processes or threads may be the cause; the counters that would show it are missing."
-        return detail, Fix("If the code starts many short processes or threads, keep a pool of them instead.")
+        return _explain_io(facts)
+    if cause == "scheduling":
+        return _explain_scheduling(facts, switches)
+    detail = "Starting processes or threads may be the cause; the counters that would show it are missing."
+    return detail, Fix("If the code starts many short processes or threads, keep a pool of them instead.")
+
+
+def _explain_faults(facts: Facts, faults: int) -> tuple[str, Fix]:
+    detail = f"It served {faults:,} page faults: new memory is mapped and zeroed as it is first touched."
+    text = (
+        "Reuse large buffers (`out=`, in-place operations), or let the allocator keep what is freed: "
+        f"start {facts.launch} with `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296`, which uses more memory."
+    )
+    return detail, Fix(text, Settings(env={"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4294967296"}))
+
+
+def _explain_io(facts: Facts) -> tuple[str, Fix]:
+    summary = facts.summary
+    if _price_of_io(facts) >= _EXPLAINS * (summary.sys_s or 0.0):
+        detail = f"{summary.io_calls or 0:,} reads and writes moved {(summary.io_bytes or 0) / 1e6:,.0f} MB."
+    else:
+        detail = "It is neither page faults nor scheduling, so it is other calls, as on files or sockets."
+    text = "Make fewer, larger calls, and keep what is read again in memory. `strace -c -f` names the calls."
+    return detail, Fix(text)
+
+
+def _explain_scheduling(facts: Facts, switches: int) -> tuple[str, Fix]:
     team = max(facts.working_teams, key=lambda team: len(team.workers), default=None)
     woken = f"were put to sleep and woken {switches:,} times" if switches else "keep giving up the CPU"
     if team is None:
         return f"Threads {woken}.", Fix("Hand over larger pieces of work, less often, or use fewer threads.")
-    size, cpus = facts.most_at_once(team.workers) + 1, max(math.floor(facts.capacity), 1)
+    size, cpus = facts.most_at_once(team.workers) + 1, facts.whole_cpus
     fewer = max(min(size, cpus) // 4, 1)
     detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}."
     detail += " Each job is too small to be worth sharing."
     text = f"Use fewer threads, such as `torch.set_num_threads({fewer})` or `OMP_NUM_THREADS={fewer}`."
-    text += f" `{'%%cputune' if facts.launch == 'the kernel' else 'nbcpu tune'}` finds the best count."
+    text += f" `{'%%cputune' if facts.in_kernel else 'nbcpu tune'}` finds the best count."
     return detail, Fix(text, Settings(threads=fewer))

@@ -49,6 +49,10 @@ def line_of(line: Line) -> str:
     return f"line {line.line}" + (f", {code(line.source)}" if line.source else "")
 
 
+def line_and_frame(line: Line) -> str:
+    return line_of(line) + (f" (in {line.frame})" if line.frame else "")
+
+
 def package(path: str | None) -> str:
     """Who brought a library: its Python package, or else its folder."""
     parts = PurePath(path or "?").parent.parts

@@ -1,0 +1,88 @@
+"""stalled: nothing runs, and all wait on locks."""
+
+from __future__ import annotations
+
+import re
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import Facts
+from nbcpu.model.findings import Finding, Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Thread
+
+_STALL_S, _STALL_OF_WALL = 0.7, 0.3
+_DUE_TO_WAKE = 0.5  # of a stall: a thread that waited so long for anything but a lock may yet free the others
+# The kernel's own threads sleep for ever, whatever the cell waits for.
+_NOTEBOOK_THREADS = re.compile(
+    r"IOPub|Heartbeat|Control|Shell channel|subshell|IPythonHistory|Thread-\d+( \(_watch_pipe_fd\))?$"
+)
+
+
+def stalled(facts: Facts) -> Finding | None:
+    return _fork_at_a_barrier(facts) or _deadlock(facts)
+
+
+def _fork_at_a_barrier(facts: Facts) -> Finding | None:
+    for thread in facts.profile.threads:
+        process, waited_s = facts.processes.get(thread.pid), thread.waits.get("barrier", 0.0)
+        if waited_s < _STALL_S or not (process and process.forked):
+            continue
+        if any(other.owner == "openmp" for other in facts.threads_of(thread.pid)):
+            continue
+        message = (
+            f"A forked process hung in OpenMP for {words.seconds(waited_s)}. "
+            f"Process {thread.pid} waits at a barrier for its parent's workers, which a fork does not copy."
+        )
+        text = 'Use `multiprocessing.get_context("spawn")`, or one thread before the fork or in the child.'
+        evidence = {"pid": thread.pid, "waits": thread.waits, "forked": True}
+        return Finding("stalled", None, "problem", message, evidence, waited_s, Fix(text, Settings(threads=1)))
+    return None
+
+
+def _deadlock(facts: Facts) -> Finding | None:
+    if not (stuck := _stuck_threads(facts)):
+        return None
+    waited_s = max(thread.waits["lock"] for thread in stuck)
+    message = (
+        f"Nothing ran for {words.seconds(waited_s)}, and nothing was due to wake. "
+        f"{words.listed(thread.name for thread in stuck)} waited on locks with no time limit."
+    )
+    fix = Fix(
+        "See who holds them: `faulthandler.dump_traceback_later(10)` before the code prints every thread's stack."
+    )
+    evidence = {"threads": [thread.tid for thread in stuck], "waited_s": waited_s, "forked": False}
+    severity = "note" if facts.profile.kind == "process" else "problem"  # a server may simply have no work
+    return Finding("stalled", None, severity, message, evidence, waited_s, fix)
+
+
+def _stuck_threads(facts: Facts) -> list[Thread]:
+    least_s = max(_STALL_S, _STALL_OF_WALL * facts.wall_s)
+    mains = [thread for thread in facts.threads_of(facts.root) if thread.owner == "main"]
+    if not mains or facts.wall_s - facts.active_s(facts.busy) < least_s:
+        return []
+    others = [
+        thread
+        for thread in facts.profile.threads
+        if thread.owner in ("main", "python") and thread not in mains and _took_part(facts, thread)
+    ]
+    if any(_will_wake(facts, thread, least_s) for thread in others):
+        return []
+    main, stuck = mains[0], [thread for thread in others if thread.waits.get("lock", 0.0) >= least_s]
+    # A wait that ended by itself was no deadlock.
+    if main.waits.get("lock", 0.0) >= least_s and (facts.summary.outcome != "ok" or facts.profile.kind == "process"):
+        return [*stuck, main]
+    # A timed one is a plain sleep, unless it was for new threads that hang on each other.
+    gave_up = main.waits.get("timed-lock", 0.0) + main.waits.get("child", 0.0) >= least_s
+    return stuck if gave_up and len(stuck) > 1 and all(thread.started_s > 0 for thread in stuck) else []
+
+
+def _will_wake(facts: Facts, thread: Thread, least_s: float) -> bool:
+    other_waits_s = sum(thread.waits.values()) - thread.waits.get("lock", 0.0)
+    awake_s = sum(share > 0 for share in facts.activity(thread)) * facts.stretch_s
+    return other_waits_s >= _DUE_TO_WAKE * least_s or awake_s > facts.wall_s - least_s
+
+
+def _took_part(facts: Facts, thread: Thread) -> bool:
+    if thread.started_s > 0 or facts.profile.kind == "process":
+        return True
+    return bool(thread.cpu_s) and not _NOTEBOOK_THREADS.match(thread.name)
