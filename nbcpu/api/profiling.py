@@ -34,7 +34,7 @@ from nbcpu.recording.window import clock
 __all__ = ["Cell", "Profile", "Recording", "attach", "load", "mark", "profile", "run_command", "shutdown"]
 
 
-class Profile(Result):
+class Profile(Result[records.Profile]):
     """What the cores and threads did in one run, and the findings."""
 
     summary: records.Summary

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, Generic, TypeVar
 
 from nbcpu.model.codec import to_plain
 from nbcpu.model.errors import BadValueError, NbcpuError
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import ThreadReport
+from nbcpu.model.tuning import Tuning
 
 _DRAWN_ONLY = ("timeline", "parts", "baseline_profile", "best_profile")
+_TABLES = ("threads", "cores", "lines", "pools", "findings", "trials")
+
+Record = TypeVar("Record", Profile, ThreadReport, Tuning)
 
 
-class Result:
-    """A view of one record. Each key of `to_dict()` is also an attribute."""
+class Result(Generic[Record]):
+    """A view of one record. Each key of `to_dict()` is also an attribute.
 
-    _tables: ClassVar[Collection[str]] = ("threads", "cores", "lines", "pools", "findings", "trials")
+    The rest of nbcpu reads `_record` freely: the underscore only keeps it out of the public surface.
+    """
 
-    def __init__(self, record: Any) -> None:
-        self._record = record
+    def __init__(self, record: Record) -> None:
+        self._record: Record = record
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._keys():
@@ -40,7 +46,7 @@ class Result:
 
     def to_frame(self, table: str) -> Any:
         """A pandas frame of `threads`, `cores`, `lines`, `pools`, `findings` or `trials`."""
-        tables = [name for name in self._tables if name in self._keys()]
+        tables = [name for name in _TABLES if name in self._keys()]
         if table not in tables:
             raise BadValueError(f"a {type(self).__name__} has the tables {', '.join(tables)}, but not {table!r}")
         try:
@@ -51,14 +57,9 @@ class Result:
         return pandas.json_normalize(rows) if table == "trials" else pandas.DataFrame(rows)
 
     def __repr__(self) -> str:
-        from nbcpu.views import text
+        from nbcpu.views.text import plain_text
 
-        forms: dict[str, Any] = {
-            "Profile": text.profile_text,
-            "ThreadReport": text.threads_text,
-            "Tuning": text.tuning_text,
-        }
-        return str(forms[type(self._record).__name__](self._record))
+        return plain_text(self._record)
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         from nbcpu.views.bundle import static_bundle

@@ -10,30 +10,19 @@ from typing import TYPE_CHECKING
 from nbcpu.api.result import Result
 from nbcpu.machine.affinity import allowed_cpus, resolve
 from nbcpu.machine.describe import describe_machine
+from nbcpu.model.threads import Pool, Thread, ThreadReport
 from nbcpu.pools.variables import start_environment
 
 if TYPE_CHECKING:
     from nbcpu.model.cpus import Cpus
     from nbcpu.model.findings import Finding
     from nbcpu.model.machine import Machine
-    from nbcpu.model.threads import Pool, Thread
     from nbcpu.pools.control import Change
-
-__all__ = [
-    "Threads",
-    "describe_machine",
-    "limited",
-    "remember_start",
-    "reset_threads",
-    "resolve_affinity",
-    "set_threads",
-    "threads",
-]
 
 _changes: list[Change] = []
 
 
-class Threads(Result):
+class Threads(Result[ThreadReport]):
     """The pools, threads and limits of a process, and what is wrong with them."""
 
     pools: tuple[Pool, ...]

@@ -28,8 +28,14 @@ __all__ = [
 ]
 
 
-class Tuning(Result):
+class Tuning(Result[records.Tuning]):
     """The result of a search: `trials`, `baseline`, `best`, `improved` and `recipe`."""
+
+    trials: tuple[records.Trial, ...]
+    baseline: records.Trial
+    best: records.Trial
+    improved: bool
+    recipe: records.Recipe
 
 
 def tune(

@@ -16,7 +16,7 @@ Ticks = list[tuple[float, str]]
 Timed = list[tuple[Trial, Estimate]]
 
 # A colour and a shape for each policy.
-POLICIES = {"default": ("work", "circle"), "passive": ("gpu", "square"), "active": ("spin", "triangle")}
+_POLICIES = {"default": ("work", "circle"), "passive": ("gpu", "square"), "active": ("spin", "triangle")}
 _OTHER_POLICY = ("line", "circle")
 _WIDEST_LINEAR_RATIO = 20  # beyond it a linear axis hides all that is near the best
 _MOST_LISTED = 24
@@ -104,7 +104,7 @@ def _tick(value: float) -> str:
 
 
 def _point(trial: Trial, x: float, y: float, whisker: tuple[float, float, float, float], tuning: Tuning) -> Point:
-    colour, shape = POLICIES.get(_policy(trial), _OTHER_POLICY)
+    colour, shape = _POLICIES.get(_policy(trial), _OTHER_POLICY)
     tooltip = [clean(trial_label(trial), 80)]
     for name, estimate in (("wall", trial.wall), ("CPU", trial.cpu)):
         interval = interval_label(estimate)
@@ -114,7 +114,7 @@ def _point(trial: Trial, x: float, y: float, whisker: tuple[float, float, float,
 
 def _legend(timed: Timed) -> list[tuple[str, str, str]]:
     policies = sorted({_policy(trial) for trial, _ in timed})
-    return [(*POLICIES.get(policy, _OTHER_POLICY), clean(policy, 20)) for policy in policies]
+    return [(*_POLICIES.get(policy, _OTHER_POLICY), clean(policy, 20)) for policy in policies]
 
 
 def _against_threads(title: str, timed: Timed, tuning: Tuning) -> Chart:
@@ -129,14 +129,14 @@ def _against_threads(title: str, timed: Timed, tuning: Tuning) -> Chart:
         line = max(variants.values(), key=len)
         joined += line
         along = {math.log2(_threads(trial)): scale(estimate.value) for trial, estimate in reversed(line)}
-        curves.append(Curve(POLICIES.get(policy, _OTHER_POLICY)[0], False, sorted(along.items())))
+        curves.append(Curve(_POLICIES.get(policy, _OTHER_POLICY)[0], False, sorted(along.items())))
     for trial, estimate in timed:
         x, (low, high) = math.log2(_threads(trial)), map(scale, _bounds(estimate))
         point = _point(trial, x, scale(estimate.value), (x, low, x, high), tuning)
-        points.append(dataclasses.replace(point, filled=(trial, estimate) in joined))
+        points.append(dataclasses.replace(point, filled=any(trial is other for other, _ in joined)))
     counts = sorted({_threads(trial) for trial, _ in timed})
-    first = min(estimate.value for trial, estimate in joined if _threads(trial) == min(_threads(t) for t, _ in joined))
-    ideal = _ideal(first, min(_threads(trial) for trial, _ in joined), counts[-1], tuning, title == "Wall time")
+    fewest, first_s = min((_threads(trial), estimate.value) for trial, estimate in joined)
+    ideal = _ideal(first_s, fewest, counts[-1], tuning, title == "Wall time")
     curves.append(Curve("line", True, [(x, scale(value)) for x, value in ideal]))
     x_range = (math.log2(counts[0]) - 0.3, math.log2(counts[-1]) + 0.3)
     x_ticks: Ticks = []

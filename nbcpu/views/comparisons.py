@@ -9,7 +9,7 @@ from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Estimate, Trial, Tuning
 from nbcpu.views.tables import Table
-from nbcpu.views.verdict import is_estimated
+from nbcpu.views.verdict import is_estimated, problems_of
 from nbcpu.views.words import UNKNOWN, about, number, percent, seconds, settings_label, share
 
 Runs = Sequence[tuple[str, Profile]]
@@ -27,7 +27,7 @@ def runs_table(runs: Runs, baseline: int = 0, chosen: int | None = None) -> Tabl
     for index, (label, profile) in enumerate(runs):
         summary, base = profile.summary, runs[baseline][1].summary
         compared = index != baseline and summary.outcome == base.outcome == "ok"
-        problems = [finding.code for finding in profile.findings if finding.severity == "problem"]
+        problems = [finding.code for finding in problems_of(profile)]
         rows.append(
             [
                 label,
@@ -59,15 +59,22 @@ def interval_label(estimate: Estimate | None) -> str:
     return f"{figure if high.endswith(' ' + unit) else low} to {high}"
 
 
+def _alike(one: Trial, other: Trial) -> bool:
+    try:
+        return one.settings == other.settings
+    except Exception:  # a parameter may be any object, and two different arrays refuse to be compared
+        return False
+
+
 def all_trials(tuning: Tuning) -> list[Trial]:
-    listed = any(trial.settings == tuning.baseline.settings for trial in tuning.trials)
+    listed = any(_alike(trial, tuning.baseline) for trial in tuning.trials)
     return [*([] if listed else [tuning.baseline]), *tuning.trials]
 
 
 def role_of(trial: Trial, tuning: Tuning) -> str:
-    if trial.settings == tuning.baseline.settings:
+    if _alike(trial, tuning.baseline):
         return "baseline"
-    return "best" if tuning.improved and trial.settings == tuning.best.settings else ""
+    return "best" if tuning.improved and _alike(trial, tuning.best) else ""
 
 
 def trial_label(trial: Trial) -> str:
@@ -96,7 +103,7 @@ def trials_table(tuning: Tuning) -> Table:
             ]
         )
         order.append([None, wall, wall, cpu, cpu, share(cpu, wall), speed, len(trial.wall_s), None])
-    best = next((index for index, trial in enumerate(trials) if trial.settings == tuning.best.settings), None)
+    best = next((index for index, trial in enumerate(trials) if _alike(trial, tuning.best)), None)
     columns = ["settings", "wall", "wall interval", "CPU", "CPU interval", "cores", "speed", "runs", "status"]
     note = "Times are medians; speed is against the baseline."
     return Table("Trials", columns, "wnnnnnnnw", rows, note, best, order)

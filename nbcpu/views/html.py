@@ -10,9 +10,10 @@ from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.views import tables, verdict
 from nbcpu.views.comparisons import Runs, runs_table, trials_table
+from nbcpu.views.machine import report_facts, run_facts
 from nbcpu.views.markup import asset, code_block, escape, facts, folded, fragment, grid, paragraph, prose, titled
 from nbcpu.views.recipe import recipe_blocks
-from nbcpu.views.words import UNKNOWN, clean, count, evidence_label, seconds, settings_label
+from nbcpu.views.words import clean, evidence_label, finding_name
 
 _SIGNS = {"ok": "✓", "note": "i", "problem": "!"}  # so that colour is never the only sign
 
@@ -57,11 +58,11 @@ def details_html(profile: Profile, lead_with_threads: bool = False) -> str:
     """The tables under the plots. A healthy run has them folded away."""
     if verdict.is_brief(profile):
         return ""
-    troubled = any(finding.severity == "problem" for finding in profile.findings)
+    troubled = bool(verdict.problems_of(profile))
     more = [tables.profile_pools_table(profile), tables.libraries_table(profile)]
     if not lead_with_threads:
         more.insert(0, tables.threads_table(profile))
-    machines = [titled("Machine", facts(_run_facts(host))) for host in verdict.hosts_of(profile)]
+    machines = [titled("Machine", facts(run_facts(host))) for host in verdict.hosts_of(profile)]
     return fragment(
         _titled(tables.hosts_table(profile)),
         folded("Lines", grid(tables.lines_table(profile)), opened=troubled) if profile.lines else "",
@@ -74,14 +75,13 @@ def threads_html(report: ThreadReport) -> str:
     if check := report.check:
         outcome = "<b>Check passed.</b>" if check.passed else "<b>Check failed.</b>"
         pieces.append(_card("ok" if check.passed else "problem", f"<p>{outcome} {prose(check.message)}</p>"))
-    variables = " ".join(f"{name}={value}" for name, value in report.env.items()) or "none set"
     return fragment(
         *pieces,
         *map(_finding, report.findings),
         _titled(tables.pools_table(report.pools)) or titled("Pools", paragraph("No thread pool is loaded.", "dim")),
         _titled(tables.owners_table(report.threads)),
         folded("Each thread", grid(tables.each_thread_table(report.threads))),
-        titled("Machine", facts([*verdict.machine_facts(report.machine), ("Variables", variables)])),
+        titled("Machine", facts(report_facts(report))),
         _notices(report.notices),
     )
 
@@ -121,23 +121,14 @@ def _opening(said: verdict.Verdict, figures: list[verdict.Figure]) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    name = "/".join(filter(None, [finding.code, finding.cause]))
     rest = finding.message[len(finding.headline) :]
     fix = f"<p><b>Fix:</b> {prose(finding.fix.text)}</p>" if finding.fix.text else ""
-    evidence = filter(None, [f"{finding.severity}: {name}", evidence_label(finding.evidence, finding.cost_s)])
+    evidence = filter(
+        None, [f"{finding.severity}: {finding_name(finding)}", evidence_label(finding.evidence, finding.cost_s)]
+    )
     content = f"<p><b>{prose(finding.headline)}</b>{prose(rest)}</p>{fix}{paragraph(' · '.join(evidence), 'dim')}"
     return _card(finding.severity, content)
 
 
 def _notices(notices: Sequence[str]) -> str:
     return "".join(paragraph(f"Notice: {notice}", "dim") for notice in notices)
-
-
-def _run_facts(profile: Profile) -> list[tuple[str, str]]:
-    summary = profile.summary
-    sampling = f"{profile.sources}, {count(summary.samples, 'sample')} of {seconds(profile.interval_s)}"
-    return [
-        *verdict.machine_facts(profile.machine),
-        ("Settings in force", settings_label(profile.settings, UNKNOWN)),
-        ("Sampling", f"{sampling}, longest gap {seconds(summary.max_gap_s)}"),
-    ]

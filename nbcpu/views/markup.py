@@ -8,7 +8,7 @@ import html
 from pathlib import Path
 
 from nbcpu.views.tables import Table, without
-from nbcpu.views.words import clean, code_spans
+from nbcpu.views.words import clean, clean_lines, code_spans
 
 # An attribute, because a widget's HTML runs no <script>. Rows without a value go last either way.
 _SORT = """const head = this.parentNode, body = this.closest('table').tBodies[0], column = this.cellIndex;
@@ -49,7 +49,7 @@ def paragraph(text: str, style: str = "") -> str:
 
 
 def code_block(code: str) -> str:
-    return "<pre>" + "\n".join(map(escape, code.split("\n"))) + "</pre>"
+    return f"<pre>{html.escape(clean_lines(code))}</pre>"
 
 
 def picture(png: bytes, description: str) -> str:

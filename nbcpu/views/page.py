@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from nbcpu.model.profile import Profile
-from nbcpu.model.tuning import Tuning
 from nbcpu.views import html, plots
 from nbcpu.views.markup import escape
 from nbcpu.views.words import clean
@@ -16,7 +15,7 @@ body { max-width: 1100px; margin: 24px auto; padding: 0 20px; background: #fff; 
 
 
 def profile_page(record: Profile) -> str:
-    return _page(
+    return page(
         clean(record.title, 80) or "CPU profile",
         html.verdict_html(record),
         html.findings_html(record.findings),
@@ -26,18 +25,7 @@ def profile_page(record: Profile) -> str:
     )
 
 
-def tuning_page(record: Tuning) -> str:
-    return _page(
-        "Search for the best settings",
-        html.tuning_verdict_html(record),
-        plots.tuning_frame(record),
-        html.trials_html(record),
-        html.recipe_html(record.recipe) if record.improved else "",
-        plots.comparison_html(record),
-    )
-
-
-def _page(title: str, *fragments: str) -> str:
+def page(title: str, *fragments: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'

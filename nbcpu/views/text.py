@@ -11,14 +11,21 @@ from nbcpu.model.profile import SHORTEST_RATE_S, Core, Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Tuning
 from nbcpu.views import tables, verdict
-from nbcpu.views.comparisons import Runs, runs_of, runs_table, trials_table
+from nbcpu.views.comparisons import runs_of, runs_table, trials_table
+from nbcpu.views.machine import report_facts
 from nbcpu.views.recipe import recipe_blocks
 from nbcpu.views.terminal import Terminal, level
-from nbcpu.views.words import UNKNOWN, clean, evidence_label, percent, settings_flags, share
+from nbcpu.views.words import UNKNOWN, clean, evidence_label, finding_name, percent, settings_flags, share
 
 _MOST_LONG_BARS = 32  # beyond it a core's bar is one character
 _CORES_A_LINE = 32
 _TRYING = {"cell": "%%cpuprofile {}", "command": "nbcpu run {} -- ..."}
+
+
+def plain_text(record: Profile | ThreadReport | Tuning) -> str:
+    if isinstance(record, Profile):
+        return profile_text(record)
+    return tuning_text(record) if isinstance(record, Tuning) else threads_text(record)
 
 
 def profile_text(record: Profile, *, color: bool = False, width: int = 100, lead_with_threads: bool = False) -> str:
@@ -37,7 +44,7 @@ def profile_text(record: Profile, *, color: bool = False, width: int = 100, lead
         sections.append(out.table(tables.lines_table(record)))
         if not lead_with_threads:
             sections.append(threads)
-        if record.kind != "cell" or any(finding.severity == "problem" for finding in record.findings):
+        if record.kind != "cell" or verdict.problems_of(record):
             pools = tables.without(tables.profile_pools_table(record), ["set by"])
             sections += [out.table(pools), _libraries(out, record)]
     return _join([*sections, _notices(out, record.notices)])
@@ -52,8 +59,7 @@ def threads_text(record: ThreadReport, *, color: bool = False, width: int = 100)
     sections += [_finding(out, finding) for finding in record.findings]
     sections.append(out.table(tables.pools_table(record.pools)) or ["No thread pool is loaded."])
     sections.append(out.table(tables.owners_table(record.threads)))
-    variables = " ".join(f"{name}={value}" for name, value in record.env.items()) or "none set"
-    sections.append(out.facts("Machine", [*verdict.machine_facts(record.machine), ("Variables", variables)]))
+    sections.append(out.facts("Machine", report_facts(record)))
     return _join([*sections, _notices(out, record.notices)])
 
 
@@ -71,10 +77,6 @@ def tuning_text(record: Tuning, *, color: bool = False, width: int = 100) -> str
     return _join(sections)
 
 
-def runs_text(runs: Runs, baseline: int = 0, *, color: bool = False, width: int = 100) -> str:
-    return _join([Terminal(color, width).table(runs_table(runs, baseline))])
-
-
 def _join(sections: Iterable[list[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -85,8 +87,8 @@ def _opening(out: Terminal, said: verdict.Verdict, figures: list[verdict.Figure]
 
 
 def _finding(out: Terminal, finding: Finding, kind: str = "") -> list[str]:
-    name = "/".join(filter(None, [finding.code, finding.cause]))
-    lines = out.paragraph(f"{finding.severity}[{name}]", "problem" if finding.severity == "problem" else "note")
+    style = "problem" if finding.severity == "problem" else "note"
+    lines = out.paragraph(f"{finding.severity}[{finding_name(finding)}]", style)
     lines += out.paragraph(finding.message, first="  ")
     lines += out.paragraph(evidence_label(finding.evidence, finding.cost_s), "dim", "  evidence: ")
     lines += out.paragraph(finding.fix.text, first="  fix: ")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbcpu.model.cpus import format_cpus
-from nbcpu.model.machine import Machine
+from nbcpu.model.findings import Finding
 from nbcpu.model.profile import SHORTEST_RATE_S, Profile
 from nbcpu.model.tuning import Estimate, Tuning
-from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, settings_label, share
+from nbcpu.views.words import UNKNOWN, about, count, number, percent, seconds, settings_label, share
 
 _TAIL_WORTH_SAYING_S = 0.02  # less than two scheduler ticks may be the cell's own last moments
 _GISTS = {
@@ -43,6 +42,10 @@ def hosts_of(profile: Profile) -> tuple[Profile, ...]:
     return profile.parts or (profile,)
 
 
+def problems_of(profile: Profile) -> list[Finding]:
+    return [finding for finding in profile.findings if finding.severity == "problem"]
+
+
 def is_estimated(profile: Profile) -> bool:
     return profile.summary.spin_method == "estimated"
 
@@ -58,8 +61,7 @@ def profile_verdict(profile: Profile) -> Verdict:
     subject = "job" if profile.parts else profile.kind
     ending = {"error": f"The {subject} failed", "interrupted": f"The {subject} was interrupted"}.get(summary.outcome)
     opening = f"{ending} after {seconds(summary.wall_s)}. " if ending else ""
-    problems = [finding for finding in profile.findings if finding.severity == "problem"]
-    if problems:
+    if problems := problems_of(profile):
         gists = dict.fromkeys(_GISTS.get(finding.code, finding.code) for finding in problems)
         return Verdict("problem", f"{opening}Found {count(len(problems), 'problem')}: {'; '.join(gists)}.")
     if summary.cpu_s is None:
@@ -120,24 +122,6 @@ def cpu_account(profile: Profile) -> str:
             where = f" on {gpu.host}" if profile.parts else ""
             facts.append(f"GPU {gpu.index}{where} ({gpu.name}) was {percent(share(gpu.busy_s, summary.wall_s))} busy.")
     return " ".join(facts)
-
-
-def machine_facts(machine: Machine) -> list[tuple[str, str]]:
-    layout = [(machine.sockets, "socket"), (machine.numa_nodes, "NUMA node"), (machine.physical_cores, "physical core")]
-    sizes = [f"{noun}s unknown" if amount is None else count(amount, noun) for amount, noun in layout]
-    quota = "none found" if machine.quota is None else f"{count(machine.quota, 'CPU')} ({known(machine.quota_source)})"
-    facts = [
-        ("Host", ", ".join(filter(None, [machine.host, machine.model, machine.platform]))),
-        ("Topology", ", ".join([*sizes, count(len(machine.cpus), "logical CPU")])),
-        ("Allowed CPUs", f"{format_cpus(machine.allowed)} ({len(machine.allowed)} of {len(machine.cpus)})"),
-        ("cgroup quota", quota),
-    ]
-    if (machine.numa_nodes or 0) > 1:
-        for node in sorted({place.node for place in machine.cpus if place.node is not None}):
-            facts.append((f"Node {node}", format_cpus(place.cpu for place in machine.cpus if place.node == node)))
-    if machine.versions:
-        facts.append(("Versions", ", ".join(f"{name} {version}" for name, version in machine.versions.items())))
-    return facts
 
 
 def tuning_verdict(tuning: Tuning) -> Verdict:

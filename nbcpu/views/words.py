@@ -7,6 +7,7 @@ import re
 import shlex
 from typing import Any
 
+from nbcpu.model.findings import Finding
 from nbcpu.model.settings import Settings
 
 UNKNOWN = "unknown"
@@ -102,6 +103,10 @@ def settings_flags(settings: Settings, with_env: bool) -> str:
     for name, value in settings.env.items():
         words += ["--unset", name] if value is None else ["--env", f"{name}={value}"]
     return "" if settings.env and not with_env else shlex.join(words)
+
+
+def finding_name(finding: Finding) -> str:
+    return "/".join(filter(None, [finding.code, finding.cause]))
 
 
 def evidence_label(evidence: dict[str, Any], cost_s: float | None) -> str:

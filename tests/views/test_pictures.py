@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 from PIL import Image, ImageColor
 
@@ -152,12 +153,21 @@ def test_a_search_of_parameters_alone_gets_a_row_for_each():
     assert pixels(tuning_png(record), "line") > 0
 
 
+def test_parameters_that_cannot_be_compared_are_drawn():
+    settings = [Settings(threads, params={"batch": numpy.ones(size)}) for threads in (1, 2) for size in (3, 4)]
+    trials = [built.trial(each, 4.0 - index, 1.0) for index, each in enumerate(settings)]
+    record = built.tuning(trials=tuple(trials), baseline=trials[0], best=trials[-1])
+    assert [point.role for point in charts_of(record)[0].points] == ["best", "", "", "baseline"]
+    assert "batch=array([1., 1., 1., 1.])" in static_bundle(record)["text/plain"]
+
+
 def test_drawing_imports_neither_numpy_nor_bokeh():
     script = """
 import sys
-from nbcpu.views import bundle, page, perfetto
+from nbcpu.views import bundle, page, perfetto, plots
 from tests import built
-page.tuning_page(built.tuning()), bundle.static_bundle(built.profile()), perfetto.trace(built.profile())
+plots.tuning_frame(built.tuning()), page.profile_page(built.profile())
+bundle.static_bundle(built.profile()), perfetto.trace(built.profile())
 print(sorted({"numpy", "bokeh", "PIL"} & set(sys.modules)))
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -8,9 +8,10 @@ from nbcpu.model.merge import merge
 from nbcpu.model.profile import Profile, Summary
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Estimate, JobRecipe, Recipe, Trial
+from nbcpu.views.comparisons import runs_table
 from nbcpu.views.recipe import recipe_blocks
-from nbcpu.views.text import profile_text, runs_text, threads_text, tuning_text
-from nbcpu.views.words import clean, seconds
+from nbcpu.views.text import profile_text, threads_text, tuning_text
+from nbcpu.views.words import clean, count, seconds
 from tests import built
 
 
@@ -28,6 +29,14 @@ def flowing(text):
 )
 def test_seconds(value, shown):
     assert seconds(value) == shown
+
+
+def test_the_samples_of_many_hours_are_counted_in_full():
+    assert [count(1_080_001, "sample"), count(1.5, "CPU"), count(1.0, "CPU")] == [
+        "1080001 samples",
+        "1.5 CPUs",
+        "1 CPU",
+    ]
 
 
 def test_cleaning_spells_out_what_cannot_be_printed():
@@ -130,9 +139,9 @@ def test_hundreds_of_threads_are_grouped_by_owner():
 def test_runs_are_compared_only_when_both_finished():
     first = built.with_summary(built.profile(), wall_s=1.0, cpu_s=2.0)
     second = built.with_summary(first, wall_s=1.1, cpu_s=0.5)
-    text = runs_text([("first", first), ("second", second), ("third", built.with_summary(second, outcome="error"))])
-    assert {"+10%", "-75%"} <= set(line_with(text, "second").split())
-    assert "-75%" not in line_with(text, "third")
+    rows = runs_table([("a", first), ("b", second), ("c", built.with_summary(second, outcome="error"))]).rows
+    assert {"+10%", "-75%"} <= set(rows[1])
+    assert "-75%" not in rows[2]
 
 
 def test_a_search_reports_its_gain_its_failures_and_the_recipe():
