@@ -7,10 +7,10 @@ import dataclasses
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.model.threads import Check, ThreadReport
+from nbcpu.model.threads import Check, Pool, ThreadReport
 
 _SECONDS = 1.0
 _ENOUGH = 0.75  # of the cores; the product's own barriers cost some
@@ -45,18 +45,19 @@ def with_check(report: ThreadReport) -> ThreadReport:
     working = "an unknown number" if used is None else f"{used:.1f}"
     message = f"A large matrix product in {library} kept {working} of {expected:g} cores working."
     if not passed:
-        sizes = [pool for pool in report.pools if pool.library in ("torch", "openblas", "mkl") and pool.threads][:1]
-        small = [
-            f"Its pool has only {pool.threads} ({pool.sources['threads']})."
-            for pool in sizes
-            if (pool.threads or 0) < expected
-        ]
-        message += " " + next(iter([finding.headline for finding in causes] + small), "The cause is not clear.")
+        message += " " + (causes[0].headline if causes else _blame_the_pool(report.pools, expected))
     known = {finding.code for finding in report.findings}
     found = tuple(finding for finding in causes if not passed and finding.code not in known)
     return dataclasses.replace(
         report, check=Check(library, passed, used, expected, message), findings=found + report.findings
     )
+
+
+def _blame_the_pool(pools: Sequence[Pool], expected: float) -> str:
+    pool = next((pool for pool in pools if pool.library in ("torch", "openblas", "mkl") and pool.threads), None)
+    if pool and pool.threads and pool.threads < expected:
+        return f"Its pool has only {pool.threads} ({pool.sources['threads']})."
+    return "The cause is not clear."
 
 
 @contextlib.contextmanager

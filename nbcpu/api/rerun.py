@@ -16,7 +16,6 @@ from nbcpu.experiments.errors import (
     WriteRefusedError,
 )
 from nbcpu.experiments.lab import Lab
-from nbcpu.experiments.processes.workers import release_idle
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.recipes import lines_for
 from nbcpu.experiments.request import TuneRequest
@@ -35,7 +34,6 @@ __all__ = [
     "UncopyableError",
     "WriteRefusedError",
     "lines_for",
-    "release_idle",
 ]
 
 

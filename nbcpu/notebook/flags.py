@@ -18,7 +18,7 @@ from nbcpu.model.settings import (
     parse_variable_name,
     parse_wait,
 )
-from nbcpu.notebook.words import Words, unquote, unwrap
+from nbcpu.notebook.lexer import Words, unquote, unwrap
 
 T = TypeVar("T")
 

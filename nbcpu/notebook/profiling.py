@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
+from nbcpu.api.files import check_writable
 from nbcpu.api.profiling import Profile
 from nbcpu.api.threads import resolve_affinity
 from nbcpu.model.errors import BadValueError
@@ -14,13 +15,13 @@ from nbcpu.notebook.cell import UserCell
 from nbcpu.notebook.recorded import run_recorded
 from nbcpu.notebook.showing import show_profile
 
-DEFAULT_INTERVAL_S = 0.01
+_DEFAULT_INTERVAL_S = 0.01
 
 
 async def perform(call: Call) -> None:
     settings = call.flags.settings
-    interval_s = call.flags.one("--interval", parse_interval) or DEFAULT_INTERVAL_S
-    path = call.flags.one("--save", _writable)
+    interval_s = call.flags.one("--interval", parse_interval) or _DEFAULT_INTERVAL_S
+    path = call.flags.one("--save", check_writable)  # now, since the cell may change directory
     if settings.affinity:
         resolve_affinity(settings.affinity)
     cell = call.compile()
@@ -46,12 +47,6 @@ async def perform(call: Call) -> None:
         deliver(recorded.profile)
     if recorded.interrupted:
         raise KeyboardInterrupt
-
-
-def _writable(text: str) -> Path:
-    from nbcpu.api.files import check_writable
-
-    return check_writable(text).absolute()  # the cell may change directory
 
 
 def _deliver(call: Call, cell: UserCell, settings: Settings, path: Path | None, profile: Profile) -> None:

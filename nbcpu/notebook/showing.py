@@ -7,7 +7,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from IPython.display import publish_display_data
 
@@ -22,6 +22,8 @@ from nbcpu.views.bundle import static_bundle
 if TYPE_CHECKING:
     from nbcpu.notebook.widgets.panel import Panel
 
+Mode = Literal["terminal", "static", "inline", "shared"]  # the last two: BokehJS in each plot, or once for all
+
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 # In its place, a reopened notebook would say "Error displaying widget".
 _HIDE_DEAD_WIDGET = """<style>
@@ -29,15 +31,14 @@ _HIDE_DEAD_WIDGET = """<style>
 </style>"""
 
 
-def view_mode(call: Call) -> str:
-    """terminal, static, inline (each plot brings BokehJS) or shared."""
+def view_mode(call: Call) -> Mode:
     if getattr(call.shell, "kernel", None) is None:
         return "terminal"
     if call.was_unloaded:
         return "static"
     forced = os.environ.get("NBCPU_VIEW", "").strip().lower()
     if forced in ("inline", "static"):
-        return forced
+        return cast(Mode, forced)
     if forced:
         call.warn(f"NBCPU_VIEW must be inline or static, so {forced!r} is passed over.")
     return "inline" if _in_colab() else "shared"
@@ -52,8 +53,8 @@ def show_profile(call: Call, cell: UserCell, asked: Settings, record: Profile) -
     def panel() -> Panel:
         from nbcpu.notebook.widgets.profile_panel import ProfilePanel
 
-        allow_writes = "--allow-writes" in call.flags
-        return ProfilePanel(call.shell, cell, asked, record, inline=mode == "inline", lead=lead, writes=allow_writes)
+        inline, allow_writes = mode == "inline", "--allow-writes" in call.flags
+        return ProfilePanel(call.shell, cell, asked, record, inline=inline, lead=lead, allow_writes=allow_writes)
 
     _show(call, mode, panel, static_bundle(record, lead_with_threads=lead))
 
@@ -93,7 +94,7 @@ def publish_still(still: dict[str, str], behind: Panel | None) -> None:
     publish_display_data(still)
 
 
-def _show(call: Call, mode: str, make_panel: Callable[[], Panel], still: dict[str, str]) -> None:
+def _show(call: Call, mode: Mode, make_panel: Callable[[], Panel], still: dict[str, str]) -> None:
     panel = None
     if mode != "static":
         with call.surviving("the controls could not be shown"):

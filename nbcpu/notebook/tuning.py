@@ -20,7 +20,7 @@ async def perform(call: Call) -> None:
     cell = call.compile()
     if cell is None:
         return
-    mode = "quiet" if call.quiet else view_mode(call)
+    mode = None if call.quiet else view_mode(call)
     panel = None
     if mode in ("shared", "inline"):
         with call.surviving("the progress cannot be shown"):
@@ -55,7 +55,7 @@ async def perform(call: Call) -> None:
             panel.finish(tuning._record)
         if mode == "terminal":
             print_text(tuning_text, tuning._record)
-        elif mode != "quiet":
+        elif mode:
             publish_still(static_bundle(tuning._record), panel)
     if tuning._record.outcome == "interrupted":
         call.end_interrupted()

@@ -124,7 +124,7 @@ def test_interrupt_during_a_run_in_a_new_process(kernel, tmp_path, magic):
 @pytest.mark.parametrize("magic", ["%%cpuprofile --fresh", "%%cputune --threads 1"])
 def test_a_new_process_is_killed(kernel, magic, victim):
     kernel.run("items = [1]")
-    kill = f"assert {victim} not in (1, {kernel.pid})\nos.kill({victim}, 9)"
+    kill = f"pid = {victim}\nassert 'nbcpu.experiments' in open(f'/proc/{{pid}}/cmdline').read()\nos.kill(pid, 9)"
     run = kernel.run(f"{magic}\nitems.append(2)\n{kill}\ntime.sleep(100)", check=False, timeout=30)
     assert (run.reply["ename"], run.traceback, kernel.value("items")) == ("UsageError", "", [1])
     assert "SIGKILL" in run.stderr

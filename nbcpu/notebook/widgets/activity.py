@@ -143,7 +143,7 @@ class Activity:
 
     def _draw_output(self) -> None:
         self._printed_at = time.monotonic()
-        shown = as_a_terminal_shows(self._printed).strip("\n")
+        shown = _as_a_terminal_shows(self._printed).strip("\n")
         self._output.value = code_html("Output", shown) if shown else ""
 
     def _enable(self, enabled: bool) -> None:
@@ -151,7 +151,7 @@ class Activity:
             starter.disabled = not enabled
 
 
-def as_a_terminal_shows(output: str) -> str:
+def _as_a_terminal_shows(output: str) -> str:
     """Without colours, and with only the last state of a progress bar that redraws its line."""
     lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output).split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)

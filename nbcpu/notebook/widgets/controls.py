@@ -15,28 +15,28 @@ from nbcpu.notebook.widgets.parts import label, row, set_visible
 _LABEL = {"description_width": "initial"}
 
 
-def threads_slider(machine: Machine, threads: int | None) -> ipywidgets.IntSlider:
+def threads_slider(machine: Machine) -> ipywidgets.IntSlider:
     allowed = len(machine.allowed)
     return ipywidgets.IntSlider(
         description="Threads",
         tooltip="Threads in each pool",
-        value=threads or allowed,
+        value=allowed,
         min=1,
-        max=max(allowed, threads or 0, 2),
+        max=max(allowed, 2),
         continuous_update=False,
         style=_LABEL,
         layout={"width": "260px"},
     )
 
 
-def affinity_box(machine: Machine, in_force: str | None) -> ipywidgets.Combobox:
+def affinity_box(machine: Machine) -> ipywidgets.Combobox:
     """Empty means as it is. A text in it would hide the other suggestions."""
     allowed = set(machine.allowed)
     nodes = sorted({cpu.node for cpu in machine.cpus if cpu.cpu in allowed and cpu.node is not None})
     return ipywidgets.Combobox(
         description="Affinity",
         tooltip="The CPUs to run on: 0-3,8, all, physical or node:N",
-        placeholder=in_force or "0-3,8",
+        placeholder="0-3,8",
         options=["all", "physical", *(f"node:{node}" for node in nodes if len(nodes) > 1), str(machine.allowed[0])],
         continuous_update=False,
         style=_LABEL,
@@ -51,7 +51,7 @@ class Controls:
         self._asked = Settings()
         self._showing = False
         self._on_touch = on_touch
-        self._threads = threads_slider(machine, None)
+        self._threads = threads_slider(machine)
         self._wait = ipywidgets.Dropdown(
             description="Wait policy",
             tooltip="Whether idle pool threads spin (active) or sleep (passive)",
@@ -59,7 +59,7 @@ class Controls:
             style=_LABEL,
             layout={"width": "180px"},
         )
-        self._affinity = affinity_box(machine, None)
+        self._affinity = affinity_box(machine)
         self._variables = ipywidgets.HTML(layout={"margin": "2px 2px 2px 16px"})
         self._allowed = len(machine.allowed)
         for name, control in {"threads": self._threads, "wait": self._wait, "affinity": self._affinity}.items():

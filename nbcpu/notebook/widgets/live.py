@@ -11,8 +11,8 @@ from nbcpu.notebook.widgets.jobs import Jobs
 from nbcpu.notebook.widgets.parts import SHARED, discard
 from nbcpu.views.plots import library_html
 
-MOST_VIEWS = 20  # an older one gives way to its still picture and text
-MOST_COPIES = 2  # a copy is as large as the user's model
+_MOST_VIEWS = 20  # an older one gives way to its still picture and text
+_MOST_COPIES = 2  # a copy is as large as the user's model
 
 
 class View(Protocol):
@@ -44,7 +44,7 @@ class Live:
 
     def add(self, view: View) -> None:
         self._views.append(view)
-        while len(self._views) > MOST_VIEWS:
+        while len(self._views) > _MOST_VIEWS:
             self._views.pop(0).close()
 
     def use_copy(self, holder: CopyHolder) -> None:
@@ -52,7 +52,7 @@ class Live:
         for other in self._holders:
             other.rest()
         self._holders.append(holder)
-        while len(self._holders) > MOST_COPIES:
+        while len(self._holders) > _MOST_COPIES:
             self._holders.pop(0).drop_copy()
 
     def forget_copy(self, holder: CopyHolder) -> None:

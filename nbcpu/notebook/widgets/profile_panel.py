@@ -18,7 +18,7 @@ from nbcpu.notebook.widgets.controls import Controls
 from nbcpu.notebook.widgets.jobs import Job, Wait
 from nbcpu.notebook.widgets.panel import Panel
 from nbcpu.notebook.widgets.parts import button, replace_children, row
-from nbcpu.notebook.widgets.reruns import Reruns, Run
+from nbcpu.notebook.widgets.reruns import FIRST_RUN, Reruns, Run
 from nbcpu.notebook.widgets.run_list import RunList
 from nbcpu.notebook.widgets.tuning_panel import TuningResult
 from nbcpu.views import html, plots
@@ -30,20 +30,28 @@ if TYPE_CHECKING:
 
 class ProfilePanel(Panel):
     def __init__(
-        self, shell: Any, cell: UserCell, asked: Settings, record: Profile, *, inline: bool, lead: bool, writes: bool
+        self,
+        shell: Any,
+        cell: UserCell,
+        asked: Settings,
+        record: Profile,
+        *,
+        inline: bool,
+        lead: bool,
+        allow_writes: bool,
     ) -> None:
         super().__init__(shell)
         self._inline, self._lead = inline, lead
         self._verdict, self._findings, self._plots = ipywidgets.HTML(), ipywidgets.VBox(), ipywidgets.HTML()
         self._details = ipywidgets.HTML()
-        first = Run("First run", asked, record)
+        first = Run(FIRST_RUN, asked, record)
         parts = [self._verdict, self._findings, self._plots, self._details]
         # Keeping a function's locals for a later re-run would keep alive what the function has let go.
         self._can_rerun = not cell.in_function
         if self._can_rerun:
             self._runs = RunList(first, self._choose)
             self._reruns = Reruns(self.live, cell, first, self.activity, self._runs.add)
-            self._reruns.allow_writes = writes
+            self._reruns.allow_writes = allow_writes
             self._controls = Controls(record.machine, self._prepare)
             self._controls.show(asked, record.settings)
             self._tuning = ipywidgets.VBox()
@@ -64,7 +72,7 @@ class ProfilePanel(Panel):
     def _draw(self, run: Run) -> None:
         record = run.profile
         opening = html.pool_use_html(record) if self._lead else ""
-        name = html.message_html(f"Showing {run.label}") if run.name != "First run" else ""
+        name = html.message_html(f"Showing {run.label}") if run.name != FIRST_RUN else ""
         self._verdict.value = html.joined(name, opening, html.verdict_html(record))
         replace_children(self._findings, [self._finding(run, finding) for finding in record.findings])
         self._plots.value = plots.profile_frame(record, self._inline)
@@ -102,10 +110,10 @@ class ProfilePanel(Panel):
         self._rerun()
 
     def _rerun(self) -> None:
-        self._start_on_copy("Copying the cell's inputs", lambda: self._reruns.begin(self._controls.read()), self._rerun)
+        self._start_on_copy(lambda: self._reruns.begin(self._controls.read()), self._rerun)
 
     def _tune(self) -> None:
-        self._start_on_copy("Copying the cell's inputs", self._begin_tuning, self._tune)
+        self._start_on_copy(self._begin_tuning, self._tune)
 
     def _apply(self) -> None:
         self.activity.start("Applying", lambda: apply(self._controls.read(), self.activity))
@@ -128,7 +136,7 @@ class ProfilePanel(Panel):
 
         return wait
 
-    def _start_on_copy(self, doing: str, begin: Callable[[], Wait], again: Callable[[], None]) -> None:
+    def _start_on_copy(self, begin: Callable[[], Wait], again: Callable[[], None]) -> None:
         def allow_writes() -> None:
             self._reruns.allow_writes = True
             again()
@@ -150,4 +158,4 @@ class ProfilePanel(Panel):
                 )
                 self.activity.offer("Run in place", "Run the cell again, on the kernel's own variables", run_in_place)
 
-        self.activity.start(doing, begin, offer_a_way_on)
+        self.activity.start("Copying the cell's inputs", begin, offer_a_way_on)

@@ -121,14 +121,13 @@ class Reruns:
 
     def _run(self, copy: CellCopy, asked: Settings, name: str, cancel: threading.Event) -> Profile:
         self._activity.forget_output()
-        record: Profile = copy.run(
+        return copy.run(
             asked,
             interval_s=self.first.profile.interval_s,
             on_progress=lambda progress: self._activity.count_down(progress, f"{name}: "),
             on_output=lambda _, text: self._activity.print(text),
             cancel=cancel,
         )._record
-        return record
 
     def _number(self, kind: str, asked: Settings, profile: Profile) -> Run:
         self._count += 1

@@ -11,7 +11,7 @@ from nbcpu.notebook.widgets.parts import set_visible
 from nbcpu.notebook.widgets.reruns import BASELINE, Run
 from nbcpu.views.html import joined, message_html, runs_html
 
-MOST_RUNS = 16
+_MOST_RUNS = 16
 
 
 class RunList:
@@ -29,7 +29,7 @@ class RunList:
     def add(self, runs: list[Run]) -> None:
         if runs[0].name == BASELINE:
             del self._runs[1:]  # they ran on another copy
-        elif len(self._runs) >= MOST_RUNS:
+        elif len(self._runs) >= _MOST_RUNS:
             del self._runs[2]
         self._runs += runs
         self._choose(runs[-1])

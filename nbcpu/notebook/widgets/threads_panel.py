@@ -24,8 +24,8 @@ class ThreadsPanel(Panel):
         super().__init__(shell)
         self._showing = False
         self._report = ipywidgets.HTML()
-        self._threads = threads_slider(record.machine, None)
-        self._affinity = affinity_box(record.machine, None)
+        self._threads = threads_slider(record.machine)
+        self._affinity = affinity_box(record.machine)
         self._show(record)
         self._threads.observe(lambda change: self._touch(lambda: set_threads(threads=change.new)), "value")
         self._affinity.observe(lambda change: self._move_to(change.new), "value")
