@@ -1,0 +1,109 @@
+"""What is public is kept for good. A change here is a change for every user: add sparingly, and remove nothing."""
+
+import inspect
+import operator
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import nbcpu
+from nbcpu.cli import main
+from nbcpu.notebook.flags import ACCEPTED
+from tests import built
+
+NAMES = "NbcpuError Profile Threads Tuning __version__ load mark profile threads tune"
+SIGNATURES = {
+    "profile": "(interval_ms=10)",
+    "mark": "(label)",
+    "load": "(path)",
+    "threads": "(check=False)",
+    "tune": "(function, *, threads=None, wait=None, affinity=None, params=None, env=None, unset=None, jobs=1, "
+    "goal='time', budget=60, allow_writes=False)",
+    "Profile.save": "(self, path)",
+    "Profile.to_dict": "(self)",
+    "Profile.to_frame": "(self, table)",
+}
+RESULTS = {
+    "Profile": (
+        built.profile,
+        "summary machine settings cores threads processes pools pools_before lines libraries gpus marks findings "
+        "notices kind title sources interval_s started_at",
+        "save to_dict to_frame",
+    ),
+    "Threads": (built.thread_report, "pools threads machine env findings changes check notices", "to_dict to_frame"),
+    "Tuning": (
+        built.tuning,
+        "trials baseline best improved recipe machine goal outcome elapsed_s speedup cpu_saving notices",
+        "to_dict to_frame",
+    ),
+}
+OF_CPUPROFILE = "-o --quiet --interval --threads --wait --affinity --env --unset --fresh --allow-writes --save"
+MAGICS = {
+    "%cpuprofile": OF_CPUPROFILE,
+    "%%cpuprofile": OF_CPUPROFILE,
+    "%threads": "-o --quiet --affinity --reset --check",
+    "%%threads": "-o --quiet --affinity",
+    "%%cputune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget",
+}
+VERBS = {
+    "run": "-o --duration --threads --wait --affinity",
+    "attach": "-o --duration",
+    "tune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget",
+    "show": "-o --json",
+    "threads": "--check --json",
+}
+
+
+def test_the_module_offers_these_names_and_no_others():
+    imported = {}
+    exec("from nbcpu import *", imported)
+    assert sorted(nbcpu.__all__) == dir(nbcpu) == sorted(imported.keys() - {"__builtins__"}) == NAMES.split()
+    for internal in ("Recording", "CellCopy", "attach", "set_threads"):
+        assert not hasattr(nbcpu, internal)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    signature = inspect.signature(operator.attrgetter(name)(nbcpu))
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_has_these_keys_and_methods_and_no_others(name):
+    record, keys, methods = RESULTS[name]
+    result = getattr(nbcpu, name)(record())
+    assert set(result.to_dict()) == set(keys.split())
+    assert {name for name in dir(result) if not name.startswith("_")} == {*keys.split(), *methods.split()}
+
+
+def test_loading_registers_these_magics_and_no_others(tmp_path):
+    script = """
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+table = shell.magics_manager.magics
+def magics(): return {"%" + name for name in table["line"]} | {"%%" + name for name in table["cell"]}
+before = magics()
+shell.extension_manager.load_extension("nbcpu")
+print(*magics() - before)
+"""
+    added = subprocess.check_output(
+        [sys.executable, "-c", script], text=True, env=os.environ | {"IPYTHONDIR": tmp_path}
+    )
+    assert set(added.split()) == set(MAGICS)
+
+
+@pytest.mark.parametrize("magic", MAGICS)
+def test_the_flags_of_a_magic(magic):
+    assert set(ACCEPTED[magic]) == set(MAGICS[magic].split())
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_the_flags_of_a_verb(verb, capsys):
+    with pytest.raises(SystemExit):
+        main([verb, "--help"])
+    listed = re.findall(r"(?m)^  (-.*?)(?:  |$)", capsys.readouterr().out)
+    assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(listed))) == {"-h", "--help", *VERBS[verb].split()}
