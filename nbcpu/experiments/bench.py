@@ -9,6 +9,7 @@ from typing import Any
 
 from nbcpu.experiments import notices
 from nbcpu.experiments.errors import CellFailedError, CrashError, TooLongError
+from nbcpu.experiments.joint import joint_profile
 from nbcpu.experiments.lab import Lab, Manner
 from nbcpu.experiments.messages import Report
 from nbcpu.experiments.processes.running import Running
@@ -91,8 +92,8 @@ class ProcessBench:
             self._lab.workers.close()
 
     def profile(self, point: Point, limit_s: float) -> Profile | None:
-        settings = self.settings(point)
-        return self._trial(settings, Manner(sized=True), limit_s, _PROFILE_INTERVAL_S)[0].profile
+        reports = self._trial(self.settings(point), Manner(sized=True), limit_s, _PROFILE_INTERVAL_S)
+        return joint_profile([report.profile for report in reports if report.profile])
 
     def busy_machine(self) -> list[str]:
         return notices.busy_machine(self._others_s, self._kernel_s, self._timed_s, len(self._lab.state.machine.allowed))
@@ -114,11 +115,11 @@ class ProcessBench:
         kernel_s = time.process_time()
         reports = running.run(limit_s, interval_s)
         self._lab.raise_for(reports)
-        if not interval_s and (busy := [report.machine_busy_s for report in reports if report.machine_busy_s]):
-            self._others_s += max(busy) - sum(report.cpu_s for report in reports)
         if not interval_s:
             self._timed_s += _wall_s(reports)
             self._kernel_s += time.process_time() - kernel_s
+            if busy := [report.machine_busy_s for report in reports if report.machine_busy_s]:
+                self._others_s += max(busy) - sum(report.cpu_s for report in reports)
         return reports
 
     def _keep(self, point: Point, reports: list[Report]) -> Sample:

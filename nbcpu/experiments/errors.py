@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Any
 
 from nbcpu.model.errors import NbcpuError
@@ -39,3 +40,10 @@ class TooLongError(RerunError):
 
 class CancelledError(RerunError):
     """Interrupt or Cancel ended the run."""
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
+    return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")

@@ -12,9 +12,12 @@ from nbcpu.model.errors import BadValueError, NbcpuError
 from nbcpu.model.tuning import Recipe
 
 # A spec's `env` cannot unset a variable, and the recipe's code must run too, so the kernel starts through this.
-_LAUNCHER = """import json, os, sys
+# On Windows exec would end the process that Jupyter watches.
+_LAUNCHER = """import json, os, runpy, sys
 for name in json.loads(sys.argv[1]): os.environ.pop(name, None)
-os.execv(sys.executable, [sys.executable, *sys.argv[2:]])"""
+if hasattr(os, "fork"): os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
+del sys.argv[:3]
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)"""
 _MARK = "nbcpu"
 
 

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nbcpu.experiments.copying.inputs import Inputs
 from nbcpu.experiments.errors import CancelledError, CellFailedError, CrashError, RerunError, UncopyableError
+from nbcpu.experiments.jobs import Job, jobs_for
 from nbcpu.experiments.messages import Libraries, Order, Report
 from nbcpu.experiments.processes.leftovers import Stamp, remove_unchanged
 from nbcpu.experiments.processes.running import Running
 from nbcpu.experiments.processes.worker import Listener, Start, Worker
 from nbcpu.experiments.processes.workers import Workers
-from nbcpu.experiments.recipes import Job, jobs_for
 from nbcpu.experiments.room import check_room, format_bytes, free_memory
 from nbcpu.experiments.state import KernelState, read_shell_state, read_state
 from nbcpu.experiments.workloads import Workload

@@ -7,8 +7,9 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 
 from nbcpu.experiments.copying.inputs import Inputs
+from nbcpu.experiments.jobs import Job
 from nbcpu.experiments.messages import Fingerprint, Report
-from nbcpu.experiments.recipes import Job
+from nbcpu.experiments.trial.clocks import COUNTS_ENDED_CHILDREN
 from nbcpu.model.cpus import format_cpus
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
@@ -87,6 +88,15 @@ def busy_machine(others_s: float, kernel_s: float, wall_s: float, allowed: int) 
     return [
         f"The machine was busy: other processes{ours} used {others_s / wall_s:.1f} of {allowed} CPUs "
         "during the trials. The best settings for an idle machine may differ."
+    ]
+
+
+def uncounted_children() -> list[str]:
+    if COUNTS_ENDED_CHILDREN:
+        return []
+    return [
+        "This system keeps no CPU time for processes that have ended, so the CPU times leave out a command, "
+        "and child processes that end within a run. Go by the wall times."
     ]
 
 

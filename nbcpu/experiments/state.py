@@ -9,9 +9,9 @@ import sys
 from dataclasses import dataclass, field
 
 from nbcpu.experiments.copying.modules import installed_modules
+from nbcpu.experiments.jobs import Job
 from nbcpu.experiments.messages import Libraries, Live
 from nbcpu.experiments.processes.worker import Start
-from nbcpu.experiments.recipes import Job
 from nbcpu.machine.affinity import thread_masks
 from nbcpu.machine.describe import describe_machine
 from nbcpu.machine.memory import AddressSpace

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable
 
 from nbcpu.diagnosis.diagnose import diagnose
@@ -19,7 +18,7 @@ from nbcpu.experiments.search.rows import Row, Table
 from nbcpu.experiments.search.search import Search
 from nbcpu.experiments.search.space import BASELINE, Point, Space, named_space, open_space
 from nbcpu.experiments.search.statistics import estimate
-from nbcpu.machine.affinity import resolve
+from nbcpu.machine.affinity import resolve, thread_masks
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Trial, Tuning
@@ -110,6 +109,7 @@ class Tuner:
             threads=sizes.pop() if len(sizes) == 1 else None,
             wait=report.after.wait,
             confined=state.is_confined,
+            can_pin=bool(thread_masks()),
             jobs=self._request.jobs,
             fixes=[finding.fix.settings for finding in findings if finding.fix.settings],
         )
@@ -122,7 +122,7 @@ class Tuner:
         self._tell(f"Profiling {notices.describe(self._bench.settings(point))}")
         with contextlib.suppress(CellFailedError, CrashError, TooLongError, WriteRefusedError):
             if profile := self._bench.profile(point, 4 * row.wall + _PROFILE_SLACK_S):
-                self._profiles[point] = _of_one_job(diagnose(profile)) if self._request.jobs > 1 else diagnose(profile)
+                self._profiles[point] = diagnose(profile)
 
     def _announce(self, settings: Settings, confirming: bool) -> None:
         rows, at_s = self._announced
@@ -191,7 +191,7 @@ class Tuner:
             settings = bench.settings(point)
             found += notices.not_in_force(settings, self._lab.jobs(settings, Manner())[0], reports[-1])
         found += bench.busy_machine() + bench.remarks + notices.left_out(self._lab.inputs)
-        found += notices.files_removed(bench.created)
+        found += notices.files_removed(bench.created) + notices.uncounted_children()
         if bench.baseline_params:
             found.append(
                 f"With no current value, the baseline has {notices.describe(Settings(params=bench.baseline_params))}."
@@ -207,11 +207,3 @@ class Tuner:
         elif skipped := sum(row.status == "skipped" for row in rows.values()):
             found.append(f"The budget ended with {skipped} of the combinations untried. Raise --budget.")
         return found
-
-
-def _of_one_job(profile: Profile) -> Profile:
-    return dataclasses.replace(
-        profile,
-        findings=tuple(finding for finding in profile.findings if finding.code != "busy-machine"),
-        notices=("This is job 0 alone; the other jobs show as the load of other processes.", *profile.notices),
-    )

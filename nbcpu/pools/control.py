@@ -11,7 +11,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nbcpu.machine.affinity import set_masks, thread_masks
+from nbcpu.machine.affinity import PER_THREAD, set_masks, thread_masks
 from nbcpu.machine.describe import describe_machine
 from nbcpu.model.cpus import Cpus, format_cpus
 from nbcpu.pools.runtime import Runtime, sizes_we_set, variables_we_set
@@ -119,7 +119,8 @@ def _move_all(change: Change, cpus: Cpus) -> tuple[str, ...]:
     masks = thread_masks()
     moved = sum(mask == cpus for mask in masks.values())
     if moved == len(masks):
-        return (f"Set the affinity of all {moved} threads to CPU {format_cpus(cpus)}.",)
+        whose = f"all {moved} threads" if PER_THREAD else "the process"
+        return (f"Set the affinity of {whose} to CPU {format_cpus(cpus)}.",)
     return (f"Could not move {len(masks) - moved} of {len(masks)} threads to CPU {format_cpus(cpus)}.",)
 
 

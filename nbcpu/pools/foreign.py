@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ntpath
 import re
 from collections.abc import Iterable, Mapping
 
@@ -12,17 +13,18 @@ from nbcpu.pools.variables import UNBOUND, count_in
 
 _RUNTIMES: dict[str, type[Runtime]] = {
     r"libgomp": native.GnuOpenMP,
-    r"libiomp5?[-.]": native.IntelOpenMP,
-    r"libomp[-.]": native.LlvmOpenMP,
+    r"libiomp5?(md)?[-.]": native.IntelOpenMP,
+    r"libomp(140)?[-.]": native.LlvmOpenMP,
+    r"vcomp": native.MicrosoftOpenMP,
     r"lib(scipy_)?openblas": native.OpenBlas,
-    r"libmkl_rt": native.Mkl,
+    r"(lib)?mkl_rt": native.Mkl,
     r"libblis": native.Blis,
 }
 _ANY_RUNTIME = re.compile("|".join(_RUNTIMES))
 
 
 def runtime_files(paths: Iterable[str]) -> list[str]:
-    return [path for path in dict.fromkeys(paths) if _ANY_RUNTIME.match(path.rpartition("/")[2])]
+    return [path for path in dict.fromkeys(paths) if _ANY_RUNTIME.match(_file_name(path))]
 
 
 def foreign_pools(
@@ -31,7 +33,7 @@ def foreign_pools(
     """`workers` counts the process's threads by the library that started them."""
     pools = []
     for path in runtime_files(paths):
-        kind = next(kind for pattern, kind in _RUNTIMES.items() if re.match(pattern, path.rpartition("/")[2]))
+        kind = next(kind for pattern, kind in _RUNTIMES.items() if re.match(pattern, _file_name(path)))
         variable = next((name for name in kind.size_variables if count_in((env or {}).get(name))), None)
         size = count_in(env[variable]) if env and variable else None
         sources = {"threads": f"{variable}={size}"} if size else {}
@@ -48,6 +50,10 @@ def foreign_pools(
             )
         )
     return pools
+
+
+def _file_name(path: str) -> str:
+    return ntpath.basename(path).lower()  # which knows both separators; Windows has VCOMP140.DLL
 
 
 def _waiting(kind: type[Runtime], env: Mapping[str, str]) -> Behaviour:

@@ -8,6 +8,7 @@ import sys
 from typing import Any, ClassVar
 
 from nbcpu.machine import procfs
+from nbcpu.machine.sources import has_procfs
 from nbcpu.model.threads import Ignored, Pool
 from nbcpu.pools.runtime import Runtime
 from nbcpu.pools.variables import count_in
@@ -96,6 +97,11 @@ class Polars(Imported):
         if any(procfs.read_text(f"/proc/self/task/{tid}/comm").startswith("polars-") for tid in tids):
             return int(self.module.thread_pool_size())
         return None
+
+    def _explain_size(self, size: int | None) -> tuple[str, list[Ignored]]:
+        if size is None and not has_procfs():  # it may well have started
+            return "unknown: asking would start the pool", []
+        return super()._explain_size(size)
 
 
 class Numexpr(Imported):

@@ -48,10 +48,10 @@ class GnuOpenMP(Native):
         if not (limit and pool.threads and limit < pool.threads):
             return pool
         origin = pool.sources["threads"]
-        asker = (
-            origin.partition("=")[0] if origin.startswith("OMP_") else "set_num_threads" if "set" in origin else None
-        )
-        limited = [Ignored(asker, str(pool.threads), str(limit), "limited")] if asker else []
+        limited = []
+        if origin.startswith("OMP_") or "set" in origin:
+            asker = origin.partition("=")[0] if origin.startswith("OMP_") else "set_num_threads"
+            limited = [Ignored(asker, str(pool.threads), str(limit), "limited")]
         sources = pool.sources | {"threads": f"OMP_THREAD_LIMIT={limit}"}
         return dataclasses.replace(pool, threads=limit, sources=sources, ignored=(*pool.ignored, *limited))
 
@@ -64,10 +64,7 @@ class GnuOpenMP(Native):
         words = _data_words(self.controller.filepath)
         if not words:
             return waiting.gnu_waiting(*now) if now == at_start else Behaviour()
-        usual = [(turns, "default" if name == "default" else "as it loaded") for name, turns in _GNU_USUAL]
-        candidates = [now, at_start, *usual]
-        spinning = [pair for pair in candidates if pair[0] and pair[0] in words]
-        actual = min(spinning or [pair for pair in candidates if not pair[0]], key=lambda pair: pair[0] == 2**64 - 1)
+        actual = _spin_count_among(words, [now, at_start])
         behaviour = waiting.gnu_waiting(*actual)
         name = now[1].partition("=")[0]
         if actual[0] != now[0] and name != "default":
@@ -89,9 +86,6 @@ class GnuOpenMP(Native):
         if names and os.environ.get("OMP_PROC_BIND", "").strip().lower() != "false":
             return Behaviour("none", "default", ignored=set_too_late(names[0], "none"))
         return Behaviour("none", "default")
-
-
-_GNU_USUAL = tuple(waiting.GNU_SPIN_COUNTS.items())
 
 
 class LlvmOpenMP(Native):
@@ -202,6 +196,14 @@ def native_runtimes() -> list[Runtime]:
     return sorted(
         (kind(found) for kind, found in kinds if kind), key=lambda runtime: (runtime.owner != "openmp", runtime.key)
     )
+
+
+def _spin_count_among(words: frozenset[int], likely: list[tuple[int, str]]) -> tuple[int, str]:
+    """libgomp's spin count and its source. Any data may hold all ones or a zero, so those two prove the least."""
+    usual = waiting.GNU_SPIN_COUNTS.items()
+    candidates = [*likely, *((turns, "default" if name == "default" else "as it loaded") for name, turns in usual)]
+    found = [(turns, source) for turns, source in candidates if turns in words or not turns]
+    return min(found, key=lambda candidate: (not candidate[0], candidate[0] == waiting.GNU_ENDLESS))
 
 
 @functools.cache

@@ -67,5 +67,9 @@ def _from_procfs(pid: int) -> Iterator[Row]:
 
 def _from_psutil() -> Iterator[Row]:
     with contextlib.suppress(psutil.Error):
-        for thread in psutil.Process().threads():
-            yield thread.id, "", None, None, thread.user_time, thread.system_time
+        threads, main = psutil.Process().threads(), threading.main_thread().native_id
+        ids = [thread.id for thread in threads]
+        if main and main not in ids:  # on macOS they are positions in a list, which the main thread leads
+            ids[:1] = [main]
+        for tid, thread in zip(ids, threads, strict=False):
+            yield tid, "", None, None, thread.user_time, thread.system_time

@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from nbcpu.pools.runtime import Behaviour
 
 GNU_SPIN_COUNTS = {"default": 300_000, "active": 30_000_000_000, "passive": 0}
+GNU_ENDLESS = 2**64 - 1
+_GNU_HARDLY_ANY = 1000  # the most that libgomp leaves of the spin of a crowded pool
 _GNU_TURNS_PER_MS = 30_000  # a turn is one `pause`, whose length varies tenfold between processors
+_KMP_ENDLESS_MS = 2_000_000  # "infinite" reads back as INT_MAX, in milliseconds or microseconds
 _CYCLES_PER_MS = 2.5e6
 
 
@@ -16,10 +19,10 @@ def gnu_spin_count(env: Mapping[str, str]) -> tuple[int, str]:
     """The turns that libgomp spins for in this environment, and the variable that says so."""
     text = env.get("GOMP_SPINCOUNT", "").strip().lower()
     if text in ("infinite", "infinity"):
-        return 2**64 - 1, f"GOMP_SPINCOUNT={env['GOMP_SPINCOUNT']}"
+        return GNU_ENDLESS, f"GOMP_SPINCOUNT={env['GOMP_SPINCOUNT']}"
     if match := re.fullmatch(r"([0-9]{1,20})\s*([kmgt]?)", text):
         turns = int(match[1]) * 1000 ** ("kmgt".index(match[2]) + 1 if match[2] else 0)
-        return min(turns, 2**64 - 1), f"GOMP_SPINCOUNT={env['GOMP_SPINCOUNT']}"
+        return min(turns, GNU_ENDLESS), f"GOMP_SPINCOUNT={env['GOMP_SPINCOUNT']}"
     policy = env.get("OMP_WAIT_POLICY", "").strip().lower()
     if policy in ("active", "passive"):
         return GNU_SPIN_COUNTS[policy], f"OMP_WAIT_POLICY={env['OMP_WAIT_POLICY']}"
@@ -29,7 +32,7 @@ def gnu_spin_count(env: Mapping[str, str]) -> tuple[int, str]:
 def gnu_waiting(turns: int, source: str) -> Behaviour:
     if turns >= GNU_SPIN_COUNTS["active"]:
         return Behaviour("active", source)
-    return Behaviour("passive" if turns <= 1000 else "default", source, turns / _GNU_TURNS_PER_MS)
+    return Behaviour("passive" if turns <= _GNU_HARDLY_ANY else "default", source, turns / _GNU_TURNS_PER_MS)
 
 
 def kmp_blocktime(env: Mapping[str, str]) -> tuple[float, str]:
@@ -46,7 +49,7 @@ def kmp_blocktime(env: Mapping[str, str]) -> tuple[float, str]:
 
 
 def kmp_waiting(blocktime_ms: float, source: str) -> Behaviour:
-    if blocktime_ms >= 2_000_000:  # "infinite" reads back as INT_MAX, in milliseconds or microseconds
+    if blocktime_ms >= _KMP_ENDLESS_MS:
         return Behaviour("active", source)
     return Behaviour("default" if blocktime_ms else "passive", source, blocktime_ms)
 

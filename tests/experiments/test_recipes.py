@@ -5,8 +5,9 @@ import sys
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from nbcpu.experiments.jobs import jobs_for, split_cpus
 from nbcpu.experiments.kernelspec import install_kernel
-from nbcpu.experiments.recipes import jobs_for, recipe_for, split_cpus
+from nbcpu.experiments.recipes import recipe_for
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Recipe

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbcpu.experiments.errors import CrashError, TooLongError, WriteRefusedError
+from nbcpu.experiments.errors import CrashError, TooLongError, WriteRefusedError, describe_exit
 from nbcpu.experiments.messages import Libraries
 from nbcpu.experiments.processes.wire import Message, Sender, receive
 from nbcpu.machine.helpers import spawn_helper
@@ -46,7 +45,6 @@ class Worker:
         self.gone = False
         self.trial_pid: int | None = None  # while a trial's process is alive
         self.used_at = time.monotonic()
-        self.import_s = 0.0
         self._libraries: Libraries | None = None
         self._imports_pending = 0
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -69,8 +67,8 @@ class Worker:
 
     def wait_until_loaded(self, listener: Listener, limit_s: float | None) -> None:
         while self._imports_pending:
-            self.forks, import_s = self.expect("ready", listener, limit_s)
-            self._imports_pending, self.import_s = self._imports_pending - 1, self.import_s + import_s
+            self.forks = self.expect("ready", listener, limit_s)
+            self._imports_pending -= 1
 
     def expect(
         self, wanted: str, listener: Listener, limit_s: float | None, *, since: float = 0.0, ending: bool = False
@@ -132,10 +130,3 @@ def _raise_for(kind: str, value: Any) -> None:
         )
     if kind in ("ended", "gone"):
         raise CrashError(f"The process of the run {describe_exit(value)}.")
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
-    return f"was killed by {name}" + (", as happens when memory runs out" if name == "SIGKILL" else "")

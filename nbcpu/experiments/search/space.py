@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbcpu.experiments.recipes import SPLIT
+from nbcpu.experiments.jobs import SPLIT
 from nbcpu.experiments.request import TuneRequest
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import WAIT_POLICIES, Settings
@@ -67,6 +67,7 @@ def open_space(
     threads: int | None,
     wait: str | None,
     confined: bool = False,
+    can_pin: bool = True,
     jobs: int = 1,
     fixes: Iterable[Settings] = (),
 ) -> Space:
@@ -81,6 +82,8 @@ def open_space(
     if len(nodes) > 1 and jobs == 1:
         node, size = nodes.most_common(1)[0]
         sizes[f"node:{node}"] = size
+    if not can_pin:
+        sizes = {None: allowed}
     most = math.ceil(machine.capacity)
     landmarks = [*sizes.values(), physical // max(1, len(nodes)), int(machine.capacity), int(machine.capacity) // jobs]
     seeds = [Point(fix.threads, fix.wait, fix.affinity, tuple(sorted(fix.env.items()))) for fix in fixes]

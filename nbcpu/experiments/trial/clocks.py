@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import sys
 import time
@@ -13,13 +14,14 @@ from nbcpu.machine import procfs
 from nbcpu.machine.sources import has_procfs
 from nbcpu.model.cpus import Cpus
 
+COUNTS_ENDED_CHILDREN = importlib.util.find_spec("resource") is not None  # not on Windows
 _QUIET_WINDOW_S = 0.012  # longer than a scheduler tick, by which a running thread's time may lag
 _QUIET_PATIENCE_S = 0.3  # Intel's OpenMP, the slowest to give up, spins for 200 ms
 
 
 def own_cpu_s() -> float:
     """Of this process, and of the children that it has waited for."""
-    if sys.platform == "win32":
+    if not COUNTS_ENDED_CHILDREN:
         return time.process_time()
     import resource
 

@@ -8,8 +8,8 @@ import shlex
 import subprocess
 from collections.abc import Iterator
 
+from nbcpu.experiments.errors import describe_exit
 from nbcpu.experiments.messages import Fingerprint, Work
-from nbcpu.experiments.processes.worker import describe_exit
 from nbcpu.model.profile import Profile
 from nbcpu.recording.watch import watch
 

@@ -19,6 +19,7 @@ from typing import Any
 from nbcpu.experiments.processes.linux import birth_time
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_LONGEST_PATH = 1024  # on macOS
 # For each: the module, the function in it, and the position and the name of the argument that is a path.
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
@@ -138,13 +139,21 @@ def _resolve(path: Any, folder: int | None = None, *, follow: bool = False) -> s
     try:
         text = os.fsdecode(path)
         if folder is not None and folder >= 0:
-            text = os.path.join(os.readlink(f"/proc/self/fd/{folder}"), text)
+            text = os.path.join(_path_of(folder), text)
         if text.startswith(("/dev/fd/", "/dev/std", "/proc/")):
             return None
         parent, name = os.path.split(text.rstrip(os.sep) or text)
         return os.path.realpath(text) if follow else os.path.normpath(os.path.join(os.path.realpath(parent), name))
     except (TypeError, ValueError, OSError):
         return None
+
+
+def _path_of(descriptor: int) -> str:
+    import fcntl  # Windows lacks it, but has no `dir_fd` either
+
+    if hasattr(fcntl, "F_GETPATH"):  # macOS, which has no /proc
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_LONGEST_PATH)).partition(b"\0")[0])
+    return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _system_and_cache_folders() -> tuple[str, ...]:

@@ -49,10 +49,9 @@ def _serve(incoming: IO[bytes], kernel: Sender, notes: int) -> None:
     while message := receive(incoming):
         kind, value = message
         if kind == "import":
-            start = time.perf_counter()
             _load(value)
             forks = has_procfs() and _can_fork()
-            kernel.send("ready", (forks, time.perf_counter() - start))
+            kernel.send("ready", forks)
         elif kind == "trial":
             if not forks or (pid := _fork()) == 0:
                 _run_trial(value, incoming, kernel, notes)

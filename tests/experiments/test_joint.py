@@ -1,0 +1,60 @@
+"""The profile of a trial with several jobs covers them all."""
+
+import dataclasses
+
+import pytest
+
+from nbcpu.diagnosis.diagnose import diagnose
+from nbcpu.experiments.joint import joint_profile
+from tests import built
+from tests.scripts import evaluate
+from tests.streams import simulate, team, two_sockets
+
+
+def test_the_other_jobs_are_ours_and_strangers_stay_strangers():
+    each = {"work": 0.05, "spin": 0.18, "wait": 0.7}
+    jobs = [simulate(two_sockets(8), team(8, range(8), pid, **each), others=3 * 0.23 + 0.05) for pid in range(1, 5)]
+    record = diagnose(joint_profile(jobs))
+    (finding,) = record.findings
+    assert (finding.code, finding.fix.settings.threads) == ("oversubscription", 2)
+    assert "job 0, job 1, job 2 and job 3" in finding.message
+    core, track = record.cores[0], record.timeline.cores[0]
+    assert (core.own_s, core.other_s) == pytest.approx((2 * 4 * 0.23, 2 * 0.05))
+    assert (sum(track.own.values), sum(track.other.values)) == pytest.approx((core.own_s, core.other_s), rel=1e-3)
+
+
+def test_jobs_are_aligned_in_time_whatever_their_bins():
+    first, second = built.profile(spinning=False), built.profile(spinning=False)
+    coarse = dataclasses.replace(second.timeline, step_s=0.02)
+    second = built.with_summary(
+        dataclasses.replace(second, started_at=first.started_at + 0.5, timeline=coarse), wall_s=2
+    )
+    record = joint_profile([first, second])
+    timeline = record.timeline
+    assert (record.summary.wall_s, timeline.step_s, timeline.length) == (2.5, 0.02, 125)
+    assert [(track.thread, track.busy.start) for track in timeline.threads] == [(0, 0), (1, 0), (2, 25), (3, 25)]
+    assert [sum(track.busy.values) for track in timeline.threads] == pytest.approx([t.cpu_s for t in record.threads])
+    assert sum(timeline.work.values) == pytest.approx(record.summary.work_s)
+
+
+def test_a_part_is_not_shown_as_the_whole():
+    assert joint_profile([built.profile(), built.profile(timeline=None)]) is None
+
+
+def test_real_jobs_that_crowd_each_other_are_oversubscription():
+    code = """
+        from nbcpu.experiments.bench import ProcessBench
+        from nbcpu.experiments.lab import Lab
+        from nbcpu.experiments.request import parse_request
+        from nbcpu.experiments.search.space import BASELINE
+        from nbcpu.experiments.workloads import FunctionWorkload
+        from nbcpu.diagnosis.diagnose import diagnose
+        lab = Lab(FunctionWorkload(lambda: burn(0.6), {}))
+        with lab.session(allow_writes=False, cancel=None):
+            profile = diagnose(ProcessBench(lab, parse_request(jobs=4), print).profile(BASELINE, 60))
+        lab.close()
+        result = profile.summary.cpu_s, [(found.code, found.severity) for found in profile.findings]
+    """
+    cpu_s, findings = evaluate(code)
+    assert cpu_s == pytest.approx(4 * 0.6, rel=0.1)
+    assert findings == [["oversubscription", "problem"]]
