@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from nbcpu.cli.console import say
+from nbcpu.cli.signals import BROKEN_PIPE, INTERRUPTED
 from nbcpu.model.errors import BadValueError, NbcpuError
 from nbcpu.model.version import __version__
 
@@ -19,7 +20,6 @@ _VERBS = {
     "show": "report on saved profiles, merge those of several hosts, or convert them",
     "threads": "show this machine's CPUs and limits, and check that work reaches every core",
 }
-_INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,9 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, BadValueError) else 1
     except KeyboardInterrupt:
         say("interrupted")
-        return _INTERRUPTED
+        return INTERRUPTED
     except BrokenPipeError:
-        return _BROKEN_PIPE
+        return BROKEN_PIPE
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -11,7 +11,7 @@ import sys
 import time
 
 from nbcpu.api.profiling import attach
-from nbcpu.cli import console, recording
+from nbcpu.cli import console, flags, recording
 from nbcpu.cli.signals import ENDING, KEYBOARD, Signals
 from nbcpu.model.settings import parse_count
 
@@ -21,13 +21,13 @@ _HIGHEST_PID = 999_999_999
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "example:\n  nbcpu attach 4242 --duration 10 -o server.nbcpu"
     parser.add_argument("pid", metavar="PID", help="the process to watch")
-    recording.add_output(parser)
+    flags.add_output(parser)
     parser.add_argument("--duration", metavar="SECONDS", help="end the recording after this long; the process goes on")
 
 
 def run(args: argparse.Namespace) -> int:
     pid = parse_count(args.pid, "a process id", _HIGHEST_PID)
-    duration_s, output = recording.duration_of(args), recording.output_of(args)
+    duration_s, output = flags.duration_of(args), flags.output_of(args)
     with Signals(KEYBOARD | ENDING) as signals:
         clock = _Clock(pid, duration_s, signals)
         try:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import functools
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+
+import psutil
 
 from nbcpu.cli.signals import ENDING, KEYBOARD, Signals, named
 from nbcpu.model.cpus import Cpus
-from nbcpu.model.errors import NbcpuError
+from nbcpu.model.errors import BadValueError, NbcpuError
 
 PASSED_ON = KEYBOARD | ENDING | named("SIGUSR1", "SIGUSR2")
 
@@ -37,7 +39,7 @@ class StartError(NbcpuError):
 
 class Command:
     def __init__(self, argv: list[str], signals: Signals, duration_s: float | None) -> None:
-        self._argv, self._signals, self._duration_s = argv, signals, duration_s
+        self._argv, self._signals, self.duration_s = argv, signals, duration_s
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
         self._told_to_end: float | None = None
@@ -48,18 +50,14 @@ class Command:
         self._own_group = sys.platform == "linux" and not _has_terminal()
 
     def launch(self, env: dict[str, str], cpus: Cpus | None) -> None:
-        prepare = functools.partial(_prepare, cpus, self._own_group) if sys.platform == "linux" else None
+        prepare = _lead_a_group if self._own_group else None
         try:
-            self._process = subprocess.Popen(self._argv, env=env, close_fds=False, preexec_fn=prepare)
+            with _running_on(cpus):
+                self._process = subprocess.Popen(self._argv, env=env, close_fds=False, preexec_fn=prepare)
         except OSError as error:
             raise StartError(self._argv[0], error) from None
         self._started = time.monotonic()
         self._signals.learn_senders()
-        if cpus and prepare is None:
-            import psutil
-
-            with contextlib.suppress(AttributeError, psutil.Error):  # macOS has no affinity
-                psutil.Process(self._process.pid).cpu_affinity(list(cpus))
 
     def should_stop(self) -> bool:
         """Whether the recording is over. It does not wait long for a command that outlives SIGTERM."""
@@ -68,7 +66,7 @@ class Command:
         if not self._is_running(self._process):
             return True
         now = time.monotonic()
-        self.out_of_time = self._duration_s is not None and now - self._started >= self._duration_s
+        self.out_of_time = self.duration_s is not None and now - self._started >= self.duration_s
         return self.out_of_time or (self._told_to_end is not None and now - self._told_to_end >= _GRACE_S)
 
     @property
@@ -80,8 +78,6 @@ class Command:
 
     def end(self) -> None:
         """Ends the command and its descendants, by force if asking does not."""
-        import psutil
-
         if self._process is None or self._process.poll() is not None:
             return
         root = psutil.Process(self._process.pid)
@@ -92,16 +88,7 @@ class Command:
             for member in family:
                 with contextlib.suppress(psutil.Error):
                     member.kill() if force else member.terminate()
-            deadline = time.monotonic() + _GRACE_S
-            while family and time.monotonic() < deadline:
-                time.sleep(_POLL_S)
-                for member in list(family):
-                    try:
-                        family.update(member.children())
-                        if member.status() == psutil.STATUS_ZOMBIE:
-                            family.remove(member)
-                    except psutil.Error:
-                        family.remove(member)
+            _wait_for(family)
 
     def wait(self) -> int:
         """Its exit status, as a shell reports it."""
@@ -128,6 +115,37 @@ class Command:
         return running
 
 
+@contextlib.contextmanager
+def _running_on(cpus: Cpus | None) -> Iterator[None]:
+    """A child inherits the mask. Set later, it would come too late for what the child had started by then."""
+    if not cpus:
+        yield
+        return
+    this = psutil.Process()
+    if not hasattr(this, "cpu_affinity"):
+        raise BadValueError("--affinity cannot be used here: this system does not let a program choose its CPUs")
+    before = this.cpu_affinity()
+    this.cpu_affinity(list(cpus))
+    try:
+        yield
+    finally:
+        this.cpu_affinity(before)
+
+
+def _wait_for(family: set[psutil.Process]) -> None:
+    """For a while. Those that end leave the set, and their new children join it."""
+    deadline = time.monotonic() + _GRACE_S
+    while family and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+        for member in list(family):
+            try:
+                family.update(member.children())
+                if member.status() == psutil.STATUS_ZOMBIE:
+                    family.remove(member)
+            except psutil.Error:
+                family.remove(member)
+
+
 def _has_terminal() -> bool:
     try:
         os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NONBLOCK))
@@ -143,10 +161,7 @@ def _group_of(pid: int) -> int | None:
         return None
 
 
-def _prepare(cpus: Cpus | None, own_group: bool) -> None:
+def _lead_a_group() -> None:
     """Runs in the child, before the command replaces it."""
-    if cpus:
-        os.sched_setaffinity(0, cpus)
-    if own_group:
-        os.setpgid(0, 0)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # the one signal that we cannot pass on
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # the one signal that we cannot pass on

@@ -10,7 +10,7 @@ import sys
 
 from nbcpu.api.files import load_profile
 from nbcpu.api.profiling import Profile
-from nbcpu.cli import console, recording
+from nbcpu.cli import console, flags, recording
 from nbcpu.model.merge import merge
 from nbcpu.views.text import profile_text
 
@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "examples:\n  nbcpu show train.nbcpu\n  nbcpu show node0.nbcpu node1.nbcpu -o job.html"
     parser.add_argument("files", nargs="+", metavar="FILE", help="a .nbcpu file")
     parser.add_argument("--json", action="store_true", help="print the profile's tables as JSON, not the report")
-    recording.add_output(parser)
+    flags.add_output(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    output, profiles = recording.output_of(args), []
+    output, profiles = flags.output_of(args), []
     try:
         for name in args.files:
             console.progress(f"reading {name}")

@@ -6,9 +6,10 @@ import contextlib
 import signal
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
+INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses by which a shell reports SIGINT and SIGPIPE
 _FROM_KERNEL = 0x80  # Linux's SI_KERNEL: the si_code of a terminal's signals
 
 
@@ -24,7 +25,8 @@ ENDING = named("SIGTERM", "SIGHUP")
 class Signals:
     """Within the block, these signals wait to be taken. One that was ignored, as under nohup, stays so."""
 
-    def __init__(self, numbers: set[int]) -> None:
+    def __init__(self, numbers: set[int], on_arrival: Callable[[], None] = lambda: None) -> None:
+        self._on_arrival = on_arrival
         self._numbers = {number for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
         self._arrived: deque[int] = deque()
         self._restore = contextlib.ExitStack()
@@ -39,6 +41,7 @@ class Signals:
 
     def _note(self, number: int, _: FrameType | None) -> None:
         self._arrived.append(number)
+        self._on_arrival()
 
     def learn_senders(self) -> None:
         """From now on, tell a terminal's signals from kill's. A child would inherit this: start it first."""

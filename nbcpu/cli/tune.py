@@ -9,17 +9,14 @@ from __future__ import annotations
 import argparse
 import json
 import shlex
-import signal
 import sys
 import threading
 
 from nbcpu.api.files import check_writable, write_atomically
 from nbcpu.api.tuning import Progress, command_line, parse_request, tune_command
-from nbcpu.cli import console
-from nbcpu.cli.signals import ENDING, KEYBOARD
+from nbcpu.cli import console, flags
+from nbcpu.cli.signals import ENDING, INTERRUPTED, KEYBOARD, Signals
 from nbcpu.views.text import tuning_text
-
-_INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,14 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", metavar="SECONDS", help="stop searching then; 60 by default")
     add("--allow-writes", action="store_true", help="changes nothing: a command may always write its files")
     add("--quiet", action="store_true", help="show neither progress nor the report")
-    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="the program and its arguments")
-    parser.set_defaults(refuse=parser.error)
+    flags.add_command(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    argv = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not argv:
-        args.refuse("name a command, as in: nbcpu tune -- python train.py")
+    argv = flags.command_of(args)
     request = parse_request(
         threads=args.threads,
         wait=args.wait,
@@ -65,14 +59,11 @@ def run(args: argparse.Namespace) -> int:
     )
     output = None if args.output is None else check_writable(args.output, (".json",))
     cancel = threading.Event()
-    stopping = [number for number in KEYBOARD | ENDING if signal.getsignal(number) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, lambda *_: cancel.set()) for number in stopping}
-    try:
-        result = tune_command(argv, request, on_progress=None if args.quiet else _show_progress, cancel=cancel)
-    finally:
-        console.progress()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with Signals(KEYBOARD | ENDING, on_arrival=cancel.set):
+        try:
+            result = tune_command(argv, request, on_progress=None if args.quiet else _show_progress, cancel=cancel)
+        finally:
+            console.progress()
     record = result._record
     try:
         if not args.quiet:
@@ -82,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if output:
             write_atomically(output, json.dumps(result.to_dict(), indent=2).encode())
-    return _INTERRUPTED if record.outcome == "interrupted" else 0
+    return INTERRUPTED if record.outcome == "interrupted" else 0
 
 
 def _show_progress(progress: Progress) -> None:
