@@ -158,17 +158,17 @@ def test_the_controls_of_threads_set_and_reset_the_kernel(kernel):
 
 
 def test_cputune_shows_rows_then_a_recipe_and_installs_a_kernel(kernel, tmp_path):
-    kernel.run(f"pause = 0.3\nos.environ['JUPYTER_DATA_DIR'] = {str(tmp_path)!r}")
-    run = kernel.start("%%cputune -o t --param pause=0.3,0.01 --env GREETING=hello\ntime.sleep(pause)")
+    kernel.run(f"pause = 0.15\nos.environ['JUPYTER_DATA_DIR'] = {str(tmp_path)!r}")
+    run = kernel.start("%%cputune -o t --param pause=0.15,0.01 --env GREETING=hello\ntime.sleep(pause)")
     kernel.until(lambda: run.displays)
     view = kernel.view(run)
     kernel.until(lambda: "pause=0.01" in view.html and " s left" in view.html)
     assert not view.find("Cancel")
     assert "pause=0.01" in kernel.finish(run).displays[-1]["text/plain"]
-    assert kernel.value("[t.improved, t.recipe.params, pause]") == [True, {"pause": 0.01}, 0.3]
+    assert kernel.value("[t.improved, t.recipe.params, pause]") == [True, {"pause": 0.01}, 0.15]
     view.click("Apply best")
     view.wait_for("Set these yourself")
-    assert kernel.value("pause") == 0.3
+    assert kernel.value("pause") == 0.15
     assert not (tmp_path / "kernels").exists()
     view.click("Install kernel")
     view.wait_for("Installed")

@@ -10,7 +10,7 @@ from nbcpu.model.profile import Mark
 from nbcpu.views.html import trials_html
 from nbcpu.views.page import page as page_of
 from nbcpu.views.page import profile_page
-from nbcpu.views.plots import library_html, profile_frame, tuning_frame
+from nbcpu.views.plots import comparison_html, library_html, profile_frame, tuning_frame
 from nbcpu.views.scene import COLOURS
 from tests import built
 
@@ -127,7 +127,7 @@ def test_the_user_s_text_stays_text(show):
 
 def test_trials_sort_by_any_column_with_failures_last(show):
     record = built.tuning(4)
-    page = show(page_of("A search", tuning_frame(record), trials_html(record)))
+    page = show(page_of("A search", tuning_frame(record), trials_html(record), comparison_html(record)))
     assert len(page.frames) == 4
     drawn(page)
     settings = page.locator("table").first.locator("tbody td:first-child")
