@@ -111,6 +111,8 @@ class ProcessBench:
         return reports
 
     def _run(self, running: Running, limit_s: float, interval_s: float | None = None) -> list[Report]:
+        if interval_s and self._request.jobs > 1:
+            running.start_samplers(_LOAD_LIMIT_S)
         running.load(_LOAD_LIMIT_S + (self._lab.inputs.size if self._lab.inputs else 0) / _LOAD_BYTES_PER_S)
         kernel_s = time.process_time()
         reports = running.run(limit_s, interval_s)

@@ -41,20 +41,29 @@ def test_a_part_is_not_shown_as_the_whole():
     assert joint_profile([built.profile(), built.profile(timeline=None)]) is None
 
 
-def test_real_jobs_that_crowd_each_other_are_oversubscription():
-    code = """
+def profile_of_jobs(work, jobs):
+    """The summary and the findings of one profiled trial."""
+    return evaluate(f"""
+        from nbcpu.diagnosis.diagnose import diagnose
         from nbcpu.experiments.bench import ProcessBench
         from nbcpu.experiments.lab import Lab
         from nbcpu.experiments.request import parse_request
         from nbcpu.experiments.search.space import BASELINE
         from nbcpu.experiments.workloads import FunctionWorkload
-        from nbcpu.diagnosis.diagnose import diagnose
-        lab = Lab(FunctionWorkload(lambda: burn(0.6), {}))
+        lab = Lab(FunctionWorkload(lambda: {work}, {{}}))
         with lab.session(allow_writes=False, cancel=None):
-            profile = diagnose(ProcessBench(lab, parse_request(jobs=4), print).profile(BASELINE, 60))
+            profile = diagnose(ProcessBench(lab, parse_request(jobs={jobs}), print).profile(BASELINE, 60))
         lab.close()
-        result = profile.summary.cpu_s, [(found.code, found.severity) for found in profile.findings]
-    """
-    cpu_s, findings = evaluate(code)
-    assert cpu_s == pytest.approx(4 * 0.6, rel=0.1)
+        result = vars(profile.summary), [(found.code, found.severity) for found in profile.findings]
+    """)
+
+
+def test_real_jobs_that_crowd_each_other_are_oversubscription():
+    summary, findings = profile_of_jobs("burn(0.5)", 4)
+    assert summary["cpu_s"] == pytest.approx(4 * 0.5, rel=0.1)
     assert findings == [["oversubscription", "problem"]]
+
+
+def test_profiled_jobs_begin_together():
+    summary, _ = profile_of_jobs("time.sleep(0.1)", 3)
+    assert summary["wall_s"] < 0.14

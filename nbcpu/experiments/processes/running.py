@@ -38,6 +38,10 @@ class Running:
             self.created.update(stamps)
         self._all("load", None, "loaded", limit_s)
 
+    def start_samplers(self, limit_s: float) -> None:
+        """Ahead of a profiled run. They take unequal times to start, and jobs must begin together."""
+        self._all("start-sampler", None, "sampler-started", limit_s)
+
     def run(self, limit_s: float | None, interval_s: float | None = None) -> list[Report]:
         self._in_the_cell = True
         reports = self._all("run", interval_s, "ran", limit_s)

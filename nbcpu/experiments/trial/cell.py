@@ -71,6 +71,12 @@ class CellRunner:
             if not (isinstance(error, SystemExit) and not error.code):
                 self._remember(error)
 
+    def start_sampler(self) -> None:
+        """It stays, asleep, after its first recording."""
+        recorder = Recorder()
+        recorder.start()
+        recorder.stop()
+
     @contextlib.contextmanager
     def profiled(self, interval_s: float) -> Iterator[None]:
         cell = Cell(_FILENAME, self._work.source) if self._work.source else None

@@ -15,7 +15,7 @@ from nbcpu.recording.watch import watch
 
 
 class CommandRunner:
-    """Has the methods of a CellRunner; a command has no inputs to load and no variables to look at."""
+    """Has the methods of a CellRunner; a command has no inputs or variables, and is sampled from this process."""
 
     def __init__(self, work: Work) -> None:
         self.error: str | None = None
@@ -28,6 +28,9 @@ class CommandRunner:
         pass
 
     def unload(self) -> None:
+        pass
+
+    def start_sampler(self) -> None:
         pass
 
     def show(self) -> None:

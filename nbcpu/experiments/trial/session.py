@@ -39,6 +39,9 @@ class Session:
                 if message[0] == "load":
                     self._load()
                     self._kernel.send("loaded")
+                elif message[0] == "start-sampler":
+                    self._runner.start_sampler()
+                    self._kernel.send("sampler-started")
                 else:
                     self._kernel.send("ran", self._run(message[1]))
             except RerunError as error:
