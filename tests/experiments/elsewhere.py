@@ -14,6 +14,7 @@ sysconfig.get_config_vars()
 sys.platform = "elsewhere"
 for name in ("sched_getaffinity", "sched_setaffinity"):
     delattr(os, name)
+os.process_cpu_count = os.cpu_count  # as Python 3.13 has it where there is no affinity
 for name in ("sigtimedwait", "sigwaitinfo"):
     delattr(signal, name)
 

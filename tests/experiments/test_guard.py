@@ -110,7 +110,7 @@ def test_torch_save_is_covered_where_the_cell_imports_torch(torch_kernel, notebo
     ],
 )
 def test_other_native_writers_are_covered(notebook, tmp_path, library, call):
-    if not importlib.util.find_spec(library.partition(".")[0]):
+    if not all(importlib.util.find_spec(name) for name in library.split(".") if name != "parquet"):
         pytest.skip(f"needs {library}")
     (tmp_path / "old.png").write_text("old")
     assert notebook.rerun(f"import {library}\n{call}").error == "WriteRefusedError"

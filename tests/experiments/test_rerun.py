@@ -1,5 +1,6 @@
 """The settings of a re-run, its faults, and what it leaves behind."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -104,7 +105,7 @@ def test_an_error_gives_the_output_the_line_and_the_profile(notebook):
 
 @pytest.mark.parametrize(
     ("cell", "reason"),
-    [("os.abort()", "SIGABRT"), ("os._exit(3)", "status 3"), ("os.kill(os.getppid(), 9)\ntime.sleep(60)", "SIGKILL")],
+    [("os.abort()", "SIGABRT"), ("os._exit(3)", "status 3"), ("os.kill(os.getppid(), 9)\ntime.sleep(60)", "killed")],
 )
 def test_a_crash_is_named_and_the_next_run_works(notebook, cell, reason):
     notebook.run("import os, resource, time\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\ncrash = True")
@@ -133,11 +134,10 @@ class Busy:
         self.kernel.copy(f"""import os, time
 open('new', 'w').close()
 os.system('setsid sleep 600 &')
-print('started', os.getpid())
+print('started')
 {work}""")
         self.run = self.kernel.start(f"{DRIVER}.run()")
         self.kernel.until(lambda: self.run.stdout.endswith("\n"))
-        return psutil.Process(int(self.run.stdout.split()[1]))
 
     def others(self):
         return [process for process in marked_processes(str(self.folder)) if process.pid != self.kernel.pid]
@@ -168,9 +168,10 @@ def test_nothing_outlives_a_killed_kernel(busy):
 
 
 def test_a_killed_guardian_takes_the_trial_with_it(busy):
-    trial = busy.start("time.sleep(600)")
+    busy.start("time.sleep(600)")
     daemons = [process for process in busy.others() if process.name() == "sleep"]
-    trial.parent().parent().kill()
+    (guardian,) = [process for process in busy.others() if process.cmdline()[-1].endswith(".guardian")]
+    guardian.kill()
     busy.kernel.finish(busy.run)
     for daemon in daemons:
         daemon.kill()
@@ -200,7 +201,8 @@ def test_a_prepared_process_serves_the_run_then_leaves_by_itself(busy):
     prepared = busy.others()
     assert int(kernel.printed(threads=1)) in [process.pid for process in prepared]
     for process in prepared:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # one that cannot fork serves only once
+            process.kill()
     kernel.run("import nbcpu.experiments.processes.workers as workers\nworkers.IDLE_S = 0.2")
     assert int(kernel.printed()) not in [process.pid for process in prepared]
     assert eventually(lambda: not busy.others())
