@@ -5,6 +5,8 @@ from __future__ import annotations
 import bisect
 import contextlib
 import os
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from nbcpu.machine import procfs
@@ -45,8 +47,15 @@ class AddressSpace:
         self.pid = pid
         self.code: list[Mapping] = []
         self._starts: list[int] = []
+        self._code_size: list[bytes] = []
+        self._memory: int | None = None
+
+    def may_have_changed(self) -> bool:
+        """Since the last refresh, going by its name and the size of its code, which are 20 times quicker to read."""
+        return len(self._code_size) < 3 or self._code_size != self._read_code_size()
 
     def refresh(self) -> None:
+        self._code_size = self._read_code_size()
         if code := read_mappings(self.pid):  # an ended process has none; keep the last for its late samples
             self.code, self._starts = code, [mapping.start for mapping in code]
 
@@ -56,7 +65,21 @@ class AddressSpace:
 
     def read(self, address: int, size: int) -> bytes:
         """Empty or short where the memory cannot be read."""
-        return _read_at(f"/proc/{self.pid}/mem", address, size)
+        if self._memory is None:
+            return _read_at(f"/proc/{self.pid}/mem", address, size)
+        return _read_from(self._memory, address, size)
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For many reads in a row."""
+        with contextlib.suppress(OSError):
+            self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+        try:
+            yield
+        finally:
+            if self._memory is not None:
+                os.close(self._memory)
+            self._memory = None
 
     def read_code(self, mapping: Mapping, address: int, size: int) -> bytes:
         """Falls back on the mapped file, which needs no permission to trace and outlives the process."""
@@ -65,6 +88,9 @@ class AddressSpace:
             data = _read_at(mapping.path, address - mapping.start + mapping.offset, size)
         return data
 
+    def _read_code_size(self) -> list[bytes]:
+        return re.findall(rb"(?:\AName|\nVmExe|\nVmLib):.*", procfs.read(f"/proc/{self.pid}/status") or b"")
+
 
 def _read_at(path: str, position: int, size: int) -> bytes:
     try:
@@ -72,8 +98,13 @@ def _read_at(path: str, position: int, size: int) -> bytes:
     except OSError:
         return b""
     try:
+        return _read_from(descriptor, position, size)
+    finally:
+        os.close(descriptor)
+
+
+def _read_from(descriptor: int, position: int, size: int) -> bytes:
+    try:
         return os.pread(descriptor, size, position)
     except (OSError, OverflowError):
         return b""
-    finally:
-        os.close(descriptor)

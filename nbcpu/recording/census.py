@@ -48,7 +48,7 @@ class Census:
                 # The root of a cell describes its own pools; others are looked at once more at the end.
                 last_look = thorough and self._updated_at and process.pid != tree.root
                 if last_look or now >= self._visits[process][1]:
-                    self._visit(process)
+                    self._visit(process, if_changed=not last_look)
         for process, thread in tree.threads():
             self._note_sleep(process, thread, now)
         self._updated_at = now
@@ -96,14 +96,16 @@ class Census:
                 self._closed.add(f"{process.stat.name} ({process.pid})")
         return unnamed
 
-    def _visit(self, process: ProcessCounters) -> None:
+    def _visit(self, process: ProcessCounters, if_changed: bool = False) -> None:
         """Programs load their libraries early, so look again less often as they age."""
         now = clock()
         first = self._visits.get(process, (now, 0.0))[0]
         self._visits[process] = first, now + min(max(now - first, 0.05), _LONGEST_REVISIT_S)
-        process.space.refresh()
         stat = process.stat
         identity = self._identities.get(process.pid) or Identity(stat.parent, stat.name)
+        if if_changed and identity.forked == stat.forked and not process.space.may_have_changed():
+            return
+        process.space.refresh()
         if len(self._identities) < _MOST_IDENTITIES:
             self._identities[process.pid] = identity
         identity.name, identity.forked = stat.name, stat.forked

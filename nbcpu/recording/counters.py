@@ -3,44 +3,51 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import enum
 import time
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbcpu.machine import procfs
 from nbcpu.machine.affinity import mask_of
 from nbcpu.machine.memory import AddressSpace
-from nbcpu.machine.procfs import TICK_S
+from nbcpu.machine.procfs import TICK_S, ProcFile
 from nbcpu.recording.window import Span, Task
 
-_UNEXPLAINED_S = 0.0002  # less of a process's time than this is not worth a look at its sleeping threads
+NOISE_S = 0.001  # less of a process's time than this is not worth a search for its thread, within a window
+_UNEXPLAINED_S = 0.0002  # and less than this, not at its end either
 
 
-class ProcFile:
-    """Kept open while it is read often, which is five times quicker, as far as descriptors allow."""
+@dataclass(frozen=True)
+class Seconds:
+    """CPU time, and the system time in it."""
 
-    spare_descriptors: ClassVar[int] = 512
+    cpu: float = 0.0
+    system: float = 0.0
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._descriptor: int | None = None
+    def __add__(self, other: Seconds) -> Seconds:
+        return Seconds(self.cpu + other.cpu, self.system + other.system)
 
-    def read(self, keep: bool) -> bytes | None:
-        try:
-            if self._descriptor is None:
-                if not (keep and ProcFile.spare_descriptors):
-                    return procfs.read(self.path)
-                self._descriptor = os.open(self.path, os.O_RDONLY)
-                ProcFile.spare_descriptors -= 1
-            return os.pread(self._descriptor, 1024, 0)
-        except OSError:
-            return None
+    def __sub__(self, other: Seconds) -> Seconds:
+        return Seconds(self.cpu - other.cpu, self.system - other.system)
 
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-            ProcFile.spare_descriptors += 1
+
+class Depth(enum.Enum):
+    """How much one read of the counters takes in."""
+
+    LIGHT = "the run time of busy threads"
+    TICK = "also their CPU and state, and other threads if their process's clock shows that one has woken"
+    WINDOW = "every thread that has run lately"
+    THOROUGH = "every thread"
+
+
+class Step(NamedTuple):
+    """What a thread ran between two reads."""
+
+    start: float
+    end: float
+    cpu: int | None
+    seconds: float
 
 
 class ThreadCounters:
@@ -53,39 +60,60 @@ class ThreadCounters:
         self._schedstat = ProcFile(f"/proc/{pid}/task/{tid}/schedstat") if has_schedstat else None
         self.state = "R"
         self.active = True  # it ran in this window or the last
-        self.run_s = self.wait_s = self.charged_sys_s = 0.0  # since the baseline
-        self.page_faults = self.switches = 0
+        self.busy = True  # and for long enough to be read at each tick
+        self.run_s = self._charged_sys_s = 0.0  # since the baseline
         self._ticks = self._first_ticks = (0, 0)
         self._last = procfs.Schedstat(0, 0, 0)
         self._last_faults = 0
-        self.steps: list[tuple[float, float, int | None, float]] = []  # start, end, CPU, seconds
+        self._undescribed_s = NOISE_S
+        self.clear_window()
 
-    def read(self, since: float, now: float, lightly: bool = False) -> float:
-        """Return the CPU time since the last read. `lightly` keeps the last known CPU, state and ticks."""
-        stat = None
+    def clear_window(self) -> None:
+        self.steps: list[Step] = []
+        self.window_s = self.system_s = self.wait_s = 0.0
+        self.page_faults = self.switches = 0
+
+    def read(self, since: float, now: float, depth: Depth) -> float:
+        """Return the CPU time since the last read."""
+        stat, last = None, self._last
         if self._schedstat:
             counts = procfs.parse_schedstat(self._schedstat.read(self.active))
         else:
             stat = procfs.parse_stat(self._stat.read(self.active))
             counts = stat and procfs.Schedstat(int((stat.user_ticks + stat.sys_ticks) * TICK_S * 1e9), 0, 0)
-        if counts is None or counts.run_ns < self._last.run_ns:
+        if counts is None or counts.run_ns < last.run_ns:
             self.task.ended = now
             return 0.0
-        if counts == self._last and self.task.name and not self.steps:
-            return 0.0
-        seconds = (counts.run_ns - self._last.run_ns) / 1e9
-        self.run_s += seconds
-        self.wait_s += (counts.wait_ns - self._last.wait_ns) / 1e9
-        self.switches += counts.switches - self._last.switches
-        self._last, self.active = counts, True
-        if stat := stat or (None if lightly and self.steps else procfs.parse_stat(self._stat.read(True))):
+        seconds = (counts.run_ns - last.run_ns) / 1e9
+        if counts != last:
+            self.run_s += seconds
+            self._undescribed_s += seconds
+            self.wait_s += (counts.wait_ns - last.wait_ns) / 1e9
+            self.switches += counts.switches - last.switches
+            self._last, self.active = counts, True
+        if stat or (depth is not Depth.LIGHT and self._needs_describing(depth)):
+            self._describe(stat or procfs.parse_stat(self._stat.read(self.busy)))
+        if seconds:
+            self.add_step(since, now, seconds)
+        return seconds
+
+    def add_step(self, start: float, end: float, seconds: float) -> None:
+        self.steps.append(Step(start, end, self.task.cpu, seconds))
+        self.window_s += seconds
+        self.busy = self.busy or self.window_s > NOISE_S
+
+    def _needs_describing(self, depth: Depth) -> bool:
+        """Its name, CPU and ticks cost three times as much to read, and wait while it does next to nothing."""
+        if self.busy and self.steps:
+            return True
+        return self._undescribed_s > 0 if depth is Depth.THOROUGH else self._undescribed_s >= NOISE_S
+
+    def _describe(self, stat: procfs.Stat | None) -> None:
+        if stat:
             self.task.name, self.task.cpu, self.state = stat.name, stat.cpu, stat.state
-            self._ticks = stat.user_ticks, stat.sys_ticks
+            self._ticks, self._undescribed_s = (stat.user_ticks, stat.sys_ticks), 0.0
             self.page_faults += stat.page_faults - self._last_faults
             self._last_faults = stat.page_faults
-        if seconds:
-            self.steps.append((since, now, self.task.cpu, seconds))
-        return seconds
 
     def is_running(self) -> bool:
         stat = procfs.parse_stat(self._stat.read(self.active))
@@ -95,26 +123,30 @@ class ThreadCounters:
         self.run_s, self._first_ticks = 0.0, self._ticks
         self.clear_window()
 
-    def clear_window(self) -> None:
-        self.wait_s, self.page_faults, self.switches, self.steps = 0.0, 0, 0, []
+    def charge_system(self) -> float:
+        """Find the system time in the window. Ticks are coarse, so their ratio is taken over the whole run."""
+        user, system = self._ticks[0] - self._first_ticks[0], self._ticks[1] - self._first_ticks[1]
+        due = self.run_s * system / (user + system) - self._charged_sys_s if system > 0 else 0.0
+        self.system_s = min(max(due, 0.0), self.window_s)
+        self._charged_sys_s += self.system_s
+        return self.system_s
 
-    def charge_system(self, seconds: float) -> float:
-        """The system time among the window's seconds. Ticks are coarse, so their ratio is taken over the whole run."""
-        user, system = (now - first for now, first in zip(self._ticks, self._first_ticks, strict=True))
-        due = self.run_s * system / (user + system) - self.charged_sys_s if system > 0 else 0.0
-        charge = min(max(due, 0.0), seconds)
-        self.charged_sys_s += charge
-        return charge
-
-    def spans(self, spin_s: float, system_s: float) -> list[Span]:
+    def spans(self, spin_s: float) -> list[Span]:
         """The window's steps, each with the same shares of spin and system time."""
-        run_s = sum(step[3] for step in self.steps)
-        spin, system = spin_s / run_s, system_s / run_s
+        spin, system = spin_s / self.window_s, self.system_s / self.window_s
         work = max(1 - spin - system, 0.0)
         return [Span(start, end, cpu, ran * work, ran * spin, ran * system) for start, end, cpu, ran in self.steps]
 
+    def next_window(self) -> None:
+        if self.active and not (self.steps and self.task.ended is None):
+            self.rest()
+        self.busy = self.active and self.window_s > NOISE_S
+        if not self.busy:
+            self._stat.close()
+        self.clear_window()
+
     def rest(self) -> None:
-        self.active = False
+        self.active = self.busy = False
         self._stat.close()
         if self._schedstat:
             self._schedstat.close()
@@ -130,37 +162,64 @@ class ProcessCounters:
         self.ended = False
         self.active = True
         self.clock_s = self.explained_s = 0.0  # its whole life's CPU time, and how much of it threads were charged
-        self.explained_sys_s = self.children_s = self.children_sys_s = 0.0
+        self._explained_sys_s = 0.0
+        self.children = Seconds()  # those that it has waited for
         self._most_pages = 0
         self._stat = ProcFile(f"/proc/{pid}/stat")
 
-    def read(self, since: float, now: float, thorough: bool) -> None:
-        clock_s = self._read_clock()
+    @property
+    def explained(self) -> Seconds:
+        return Seconds(self.explained_s, self._explained_sys_s)
+
+    @property
+    def unexplained(self) -> Seconds:
+        return Seconds(self.clock_s - self.explained_s, self.stat.sys_ticks * TICK_S - self._explained_sys_s)
+
+    def explain(self, seconds: Seconds) -> None:
+        self.explained_s += seconds.cpu
+        self._explained_sys_s += seconds.system
+
+    def charge_system(self) -> None:
+        self._explained_sys_s += sum(thread.charge_system() for thread in self.threads.values() if thread.steps)
+
+    def read(self, since: float, now: float, depth: Depth) -> None:
+        if depth is Depth.LIGHT:
+            for thread in self.threads.values() if self.active else ():
+                if thread.busy and thread.task.ended is None:
+                    self.explained_s += thread.read(since, now, depth)
+            return
+        clock_s = self.read_clock()
         if clock_s is None or clock_s < self.clock_s:
             self.ended = True
-            return
-        if clock_s == self.clock_s and not thorough:
-            return
-        self.active |= clock_s > self.clock_s
-        self.clock_s = clock_s
-        resting = []
-        for thread in self.threads.values():
-            if not thread.active:
-                resting.append(thread)
-            elif thread.task.ended is None:
-                self.explained_s += thread.read(since, now)
-        for thread in resting:
-            if not thorough and clock_s - self.explained_s < _UNEXPLAINED_S:
-                break
-            self.explained_s += thread.read(since, now)
+        elif clock_s > self.clock_s or depth is Depth.THOROUGH or (depth is Depth.WINDOW and self.active):
+            self.active |= clock_s > self.clock_s
+            self.clock_s = clock_s
+            self._read_threads(since, now, depth)
 
-    def read_lightly(self, since: float, now: float) -> None:
+    def _read_threads(self, since: float, now: float, depth: Depth) -> None:
+        ticking, others = depth is Depth.TICK, []
         for thread in self.threads.values():
-            if thread.active and thread.task.ended is None:
-                self.explained_s += thread.read(since, now, lightly=True)
+            if thread.task.ended is None:
+                if thread.busy if ticking else thread.active or depth is Depth.THOROUGH:
+                    self.explained_s += thread.read(since, now, depth)
+                else:
+                    others.append(thread)
+        if self.clock_s - self.explained_s >= (NOISE_S if ticking else _UNEXPLAINED_S):
+            for thread in others:
+                self.explained_s += thread.read(since, now, depth)
+                if self.clock_s - self.explained_s < _UNEXPLAINED_S:
+                    break
+
+    def next_window(self) -> None:
+        """Forget the threads that have ended, and stop reading those that have gone quiet."""
+        if self.active or self.ended:
+            self.active = any(thread.steps for thread in self.threads.values())
+            for thread in self.threads.values():
+                thread.next_window()
+            self.threads = {tid: thread for tid, thread in self.threads.items() if thread.task.ended is None}
 
     def has_run(self) -> bool:
-        return self._read_clock() != self.clock_s
+        return self.read_clock() != self.clock_s
 
     def read_stat(self) -> None:
         stat = procfs.parse_stat(self._stat.read(False))
@@ -174,24 +233,22 @@ class ProcessCounters:
         before, self._most_pages = self._most_pages, max(self._most_pages, self.stat.resident_pages)
         return self._most_pages - before
 
-    def take_children_time(self) -> tuple[float, float]:
-        """The CPU time, and the system time in it, of the children that it has waited for since the last call."""
-        total = (self.stat.child_user_ticks + self.stat.child_sys_ticks) * TICK_S
-        system = self.stat.child_sys_ticks * TICK_S
-        more = total - self.children_s, system - self.children_sys_s
-        self.children_s, self.children_sys_s = total, system
-        return more
+    def take_children_time(self) -> Seconds:
+        """The time of the children that it has waited for since the last call."""
+        stat, before = self.stat, self.children
+        self.children = Seconds((stat.child_user_ticks + stat.child_sys_ticks) * TICK_S, stat.child_sys_ticks * TICK_S)
+        return self.children - before
 
     def set_baseline(self) -> None:
         self.read_stat()
         self.take_children_time()
         self.take_growth()
-        self.clock_s = self.explained_s = self._read_clock() or 0.0
-        self.explained_sys_s = self.stat.sys_ticks * TICK_S
+        self.clock_s = self.explained_s = self.read_clock() or 0.0
+        self._explained_sys_s = self.stat.sys_ticks * TICK_S
         for thread in self.threads.values():
             thread.set_baseline()
 
-    def _read_clock(self) -> float | None:
+    def read_clock(self) -> float | None:
         with contextlib.suppress(OSError):
             return time.clock_gettime(~self.pid << 3 | 2)  # what clock_getcpuclockid() returns
         self.read_stat()

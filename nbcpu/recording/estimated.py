@@ -45,10 +45,9 @@ class Estimator:
                 probe.looks += in_barrier is not None
                 probe.waits += bool(in_barrier)
 
-    def usage(self, process: ProcessCounters, thread: ThreadCounters, system_s: float, callers_s: float) -> Usage:
+    def usage(self, process: ProcessCounters, thread: ThreadCounters, callers_s: float) -> Usage:
         """`callers_s` is how long the process's threads outside such pools ran, or wanted to."""
-        run_s = sum(step[3] for step in thread.steps)
-        user_s, spin_s = run_s - system_s, 0.0
+        run_s, user_s, spin_s = thread.window_s, thread.window_s - thread.system_s, 0.0
         probe = self._probes.get(thread)
         if thread.task.owner in _FORK_JOIN and thread.switches < _SLEEPS_OFTEN * run_s + 2:
             # A worker that waits for a CPU looks just like one that spins.
@@ -58,7 +57,7 @@ class Estimator:
                 spin_s = user_s * max(1 - callers_s / run_s, 0.0)
         if probe:  # older looks fade, and stand in for a window that has none
             probe.looks, probe.waits = probe.looks / 100, probe.waits / 100
-        return Usage(thread.task, thread.spans(spin_s, system_s))
+        return Usage(thread.task, thread.spans(spin_s))
 
     def forget(self, thread: ThreadCounters) -> None:
         self._probes.pop(thread, None)
@@ -81,4 +80,4 @@ class Estimator:
 
 def callers_time(process: ProcessCounters) -> float:
     callers = [thread for thread in process.threads.values() if thread.task.owner not in _FORK_JOIN]
-    return sum(thread.wait_s + sum(step[3] for step in thread.steps) for thread in callers)
+    return sum(thread.wait_s + thread.window_s for thread in callers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import functools
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -17,17 +17,19 @@ from nbcpu.model.profile import Profile
 from nbcpu.model.threads import is_pool
 from nbcpu.pools.owners import with_rpc_workers
 from nbcpu.recording.census import Census
-from nbcpu.recording.counters import ProcessCounters, ThreadCounters
+from nbcpu.recording.counters import Depth, ProcessCounters, ThreadCounters
 from nbcpu.recording.estimated import Estimator, callers_time
 from nbcpu.recording.load import Load, place_on_cpus
 from nbcpu.recording.measured import Sampling
 from nbcpu.recording.nvml import Gpus
 from nbcpu.recording.perf import how_to_allow
+from nbcpu.recording.settlement import Settlement
 from nbcpu.recording.tree import Tree
-from nbcpu.recording.window import Span, Task, Usage, Window, clock, unlisted_task
+from nbcpu.recording.window import Span, Task, Usage, Window, clock, fills, unlisted_task
 
-_DISCOVERY_SHARE = 0.01  # of one CPU, on a machine where processes start all the time
-_LIGHT_TICKS = 4  # while every CPU is busy, threads seldom move: all but one tick in four read only run times
+# Of one CPU, on a machine where processes start all the time. The lesser holds while ours fill the CPUs, none new.
+_DISCOVERY_SHARE, _FRUITLESS_DISCOVERY_SHARE = 0.01, 0.001
+_CHECK_S = 0.2
 _MOSTLY_MEASURED = 0.9
 
 
@@ -45,19 +47,22 @@ class LinuxSource:
         self.ticks_each_interval = self._sampling is None
         self._tree = Tree(root, hidden, self._welcome)
         self.knows_waits = self._tree.has_schedstat
+        self._settlement = Settlement(self._tree.hidden, self._sampling.sampled_s if self._sampling else lambda _: 0.0)
         self._census, self._estimator, self._load = Census(), Estimator(), Load()
         self._gpus: Gpus | None = None
         self._quota = cgroup.find_quota(Path(f"/proc/{root}"))
         self._arrivals: list[Task] = []
         self._reads: list[float] = []  # when the counters were read in this window
         self._next_discovery = self._measured_s = self._estimated_s = 0.0
+        self._crowded, self._rings_checked_at = False, 0.0
+        self._checked: tuple[float, float | None] = 0.0, None  # when, and the CPU time by then
         self._grown_pages = 0
         self._totals: dict[str, Any] = {}
 
     def begin(self) -> float:
         self._tree.something_was_born()
         self._tree.discover()
-        self._tree.read(thorough=True)
+        self._tree.read(Depth.THOROUGH)
         self._census.update(self._tree, clock(), thorough=True)
         self._watch_gpus()
         self._throttling, self._io = self._read_throttling(), self._read_io()
@@ -68,76 +73,93 @@ class LinuxSource:
         self._reads = [self._tree.read_at]
         return self._tree.read_at
 
-    def tick(self, crowded: bool) -> None:
-        if crowded and self.ticks_each_interval and len(self._reads) % _LIGHT_TICKS:
-            self._tree.read_lightly()
-            self._reads.append(self._tree.read_at)
-            return
-        if clock() >= self._next_discovery and self._tree.something_was_born():
+    def tick(self, lightly: bool) -> None:
+        polling = self.ticks_each_interval
+        lightly = lightly and polling
+        if not lightly and clock() >= self._next_discovery and self._tree.something_was_born():
             self._discover()
-        if self.ticks_each_interval:
-            self._tree.read()
+        if polling:
+            self._tree.read(Depth.LIGHT if lightly else Depth.TICK)
             self._reads.append(self._tree.read_at)
-            self._estimator.tick([pair for pair in self._tree.threads() if pair[1].active])
+            if not lightly:
+                self._estimator.tick([pair for pair in self._tree.threads() if pair[1].busy])
 
-    @property
-    def has_arrivals(self) -> bool:
-        return bool(self._arrivals)
+    def must_close(self) -> bool:
+        now, rings = clock(), self._sampling.rings if self._sampling else None
+        if rings is None or now < self._rings_checked_at + rings.check_s:
+            return False
+        self._rings_checked_at = now
+        return rings.filling()
+
+    def has_news(self) -> bool:
+        now, (then, before_s) = clock(), self._checked
+        if self._arrivals or now < then + _CHECK_S:
+            return bool(self._arrivals)
+        self._checked = now, (cpu_s := self._tree.cpu_time())
+        if cpu_s is None or before_s is None:
+            return True
+        return not fills((cpu_s - before_s) / (now - then), len(self._machine.allowed))
 
     def close_window(self, thorough: bool = False) -> Window:
         tree, start = self._tree, self._reads[0]
         if thorough or (clock() >= self._next_discovery and (tree.something_was_born() or not tree.sees_births)):
             self._discover()
         tree.read_window(thorough)
-        end, reads = tree.read_at, [*self._reads, tree.read_at]
+        end = tree.read_at
         window = Window(start, end, [], self._arrivals, self._load.read())
-        if self._sampling and self._sampling.collect() and not self.ticks_each_interval:
-            window.samples, window.gap_s = (end - start) / self._interval_s, min(self._interval_s, end - start)
+        period_s = self._sampling.collect() if self._sampling else None
+        if period_s is None or self.ticks_each_interval:
+            window.count_reads([*self._reads, end], self._interval_s)
         else:
-            window.samples = min(len(reads) - 1, (end - start) / self._interval_s)
-            window.gap_s = max(later - earlier for earlier, later in itertools.pairwise(reads))
+            step_s = max(period_s, self._interval_s)
+            window.samples, window.gap_s = window.length_s / step_s, min(step_s, window.length_s)
         self._census.update(tree, end, thorough)
         self._watch_gpus()
         if self._gpus:
             window.gpu_shares = self._gpus.read(start, end, tree.processes.keys())
-        self._add_usages(window)
+        self._add_usages(window, thorough)
+        self._forget_the_ended()
         self._grown_pages += sum(process.take_growth() for process in tree.processes.values())
         window.live_threads = sum(len(process.threads) for process in tree.processes.values())
         if self._sampling:
-            self._sampling.pace(window, len(self._machine.allowed))
-            self.ticks_each_interval = self._sampling.is_resting
-        self._arrivals, self._reads = [], [end]
+            self._sampling.adapt(window)
+            self.ticks_each_interval = bool(self._sampling.rings.resting)
+        self._arrivals, self._reads, self._crowded = [], [end], fills(window.cores, len(self._machine.allowed))
         tree.next_window()
+        self._checked = end, sum(process.clock_s for process in tree.processes.values())
         return window
 
-    def _add_usages(self, window: Window) -> None:
+    def _add_usages(self, window: Window, thorough: bool) -> None:
         sampling, gpu = self._sampling, self._gpus.our_share(window.gpu_shares) if self._gpus else 0.0
-        systems, left_s, left_sys_s = self._tree.settle(sampling.sampled_s if sampling else lambda _: 0.0, window.start)
-        callers: dict[int, float] = {}
+        unplaced = self._settlement.settle(self._tree.processes.values(), window.start)
+        callers = functools.cache(callers_time)
         for process, thread in self._tree.threads():
-            if run_s := sum(step[3] for step in thread.steps) if thread.steps else 0.0:
-                if thread.task.ended is None:
-                    thread.task.mask = mask_of(thread.tid) or thread.task.mask
-                if sampling and sampling.covers(thread):
-                    usage = sampling.usage(process, thread, systems[thread.tid], window.start, window.end, gpu)
-                    self._measured_s += run_s
-                else:
-                    if process.pid not in callers:
-                        callers[process.pid] = callers_time(process)
-                    usage = self._estimator.usage(process, thread, systems[thread.tid], callers[process.pid])
-                    self._estimated_s += run_s
-                    if sampling and thread.task.ended is None and run_s > sampling.period_s:
-                        sampling.attach(thread, make_room=True)
-                usage.wait_s, usage.page_faults, usage.switches = thread.wait_s, thread.page_faults, thread.switches
-                window.usages.append(usage)
-            if thread.task.ended is not None:
-                self._estimator.forget(thread)
-                if sampling:
-                    sampling.forget(process, thread)
-        if left_s > 1e-6:
-            rest = Span(window.start, window.end, None, left_s - left_sys_s, 0.0, left_sys_s)
+            if not thread.window_s:
+                continue
+            if thread.task.ended is None and (thread.busy or thorough):
+                thread.task.mask = mask_of(thread.tid) or thread.task.mask
+            if sampling and sampling.rings.covers(thread):
+                usage = sampling.usage(process, thread, window, gpu)
+                self._measured_s += thread.window_s
+            else:
+                usage = self._estimator.usage(process, thread, callers(process))
+                self._estimated_s += thread.window_s
+                if sampling and thread.task.ended is None and thread.window_s > sampling.rings.fine_s:
+                    sampling.rings.make_room()
+                    sampling.rings.attach(thread)
+            usage.wait_s, usage.page_faults, usage.switches = thread.wait_s, thread.page_faults, thread.switches
+            window.usages.append(usage)
+        if unplaced.cpu > 1e-6:
+            rest = Span(window.start, window.end, None, unplaced.cpu - unplaced.system, 0.0, unplaced.system)
             window.usages.append(Usage(unlisted_task(self._tree.root), [rest]))
         place_on_cpus(window, self._machine.allowed)
+
+    def _forget_the_ended(self) -> None:
+        for process, thread in self._tree.threads():
+            if thread.task.ended is not None:
+                self._estimator.forget(thread)
+                if self._sampling:
+                    self._sampling.forget(process, thread)
 
     def end_of_cell(self) -> None:
         self._census.close_waits(self._tree.read_at)
@@ -173,7 +195,7 @@ class LinuxSource:
             )
         elif not measured:
             notices.append("Spin is partly estimated: some busy threads were too many, too brief or closed to perf.")
-        if self._sampling and self._sampling.has_rested:
+        if self._sampling and self._sampling.rings.has_rested:
             notices.append(
                 "Threads switched so often that sampling slows them, so their spin was sampled only at times."
             )
@@ -196,19 +218,20 @@ class LinuxSource:
     def close(self) -> None:
         self._tree.close()
         if self._sampling:
-            self._sampling.close()
+            self._sampling.rings.close()
 
     def _welcome(self, process: ProcessCounters, thread: ThreadCounters) -> None:
         self._arrivals.append(thread.task)
         self._census.welcome(process, thread)
         if self._sampling:
-            self._sampling.attach(thread)
+            self._sampling.rings.attach(thread)
 
     def _discover(self) -> None:
         before = time.thread_time()
         self._tree.discover()
         self._census.name_newcomers()
-        self._next_discovery = clock() + min((time.thread_time() - before) / _DISCOVERY_SHARE, 0.25)
+        share = _FRUITLESS_DISCOVERY_SHARE if self._crowded and not self._arrivals else _DISCOVERY_SHARE
+        self._next_discovery = clock() + min((time.thread_time() - before) / share, 0.25)
 
     def _watch_gpus(self) -> None:
         if self._gpus is None and self._census.uses_cuda:

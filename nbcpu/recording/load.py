@@ -39,11 +39,11 @@ def place_on_cpus(window: Window, allowed: Collection[int]) -> None:
     unplaced = [usage for usage in window.usages if any(span.cpu is None for span in usage.spans)]
     left: dict[int | None, float] = defaultdict(float, window.busy_s.items())
     for span in (span for usage in window.usages for span in usage.spans) if unplaced else ():
-        left[span.cpu] -= span.work + span.spin + span.system
+        left[span.cpu] -= span.busy
     for usage in unplaced:
         spans, usage.spans = usage.spans, [span for span in usage.spans if span.cpu is not None]
         for span in (span for span in spans if span.cpu is None):
-            seconds = span.work + span.spin + span.system
+            seconds = span.busy
             # The sum of many brief threads may need several CPUs.
             pieces = 4 * math.ceil(seconds / max(span.end - span.start, 0.01)) if usage.task.tid is None else 1
             for _ in range(pieces):

@@ -22,7 +22,8 @@ class NativeStack:
         """`top` is in the interpreter's innermost C frame. Below it, live frames lie among the remains of old ones."""
         if time.monotonic() > self._mapped_until:
             self._mapped_until = time.monotonic() + 0.5
-            self._space.refresh()
+            if self._space.may_have_changed():
+                self._space.refresh()
         before, after = (os.pread(self._memory, _DEPTH, top // 8 * 8 - _DEPTH) for _ in range(2))
         words = memoryview(after).cast("Q")
         pieces = reversed(range(0, len(after), _PIECE))

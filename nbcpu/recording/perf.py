@@ -7,11 +7,10 @@ import mmap
 import os
 import struct
 import time
+from typing import NamedTuple
 
 from nbcpu.machine import procfs
 from nbcpu.machine.syscalls import last_error, libc, syscall
-
-Hit = tuple[int, int, int]  # instruction pointer, time in ns, CPU
 
 _SOFTWARE, _TASK_CLOCK = 1, 1
 _SAMPLE_IP_TIME_CPU = 1 | 4 | 128
@@ -19,9 +18,24 @@ _EXCLUDE_KERNEL_AND_HYPERVISOR, _USE_CLOCK_ID = 1 << 5 | 1 << 6, 1 << 25
 _CLOSE_ON_EXEC = 8
 _HEAD_AND_TAIL_AT = 1024
 _RECORD_SAMPLE = 9
-_SAMPLE = struct.Struct("IHHQQI4x")
+_HEADER = struct.Struct("IHH")  # kind, flags and size; a sample goes on with address, time and CPU
+_SAMPLE_BYTES = 32
 _DATA_BYTES = max(16_384, mmap.PAGESIZE)  # a second of samples at 500 Hz
 _RING_BYTES = mmap.PAGESIZE + _DATA_BYTES
+SAMPLES_IN_RING = _DATA_BYTES // _SAMPLE_BYTES
+
+
+class Hits(NamedTuple):
+    """One thread's samples, in columns."""
+
+    addresses: list[int]
+    nanoseconds: list[int]
+    cpus: list[int]
+    period_s: float
+    overflowed: bool = False
+
+
+NO_HITS = Hits([], [], [], 0.0)
 
 
 class Ring:
@@ -44,31 +58,44 @@ class Ring:
         finally:
             os.close(descriptor)
         self._positions = (ctypes.c_uint64 * 2).from_address(self._address + _HEAD_AND_TAIL_AT)
-        self.overflowed = False
+        self.period_s = period_s
 
-    def drain(self) -> list[Hit]:
+    @property
+    def waiting(self) -> int:
+        """How many samples there are to drain."""
+        return int(self._positions[0] - self._positions[1]) // _SAMPLE_BYTES
+
+    def drain(self) -> Hits:
         head, tail = self._positions
-        self.overflowed = head - tail > _DATA_BYTES - 2 * _SAMPLE.size
         if head == tail:
-            return []
+            return NO_HITS
         first, data_at = tail % _DATA_BYTES, self._address + mmap.PAGESIZE
         size = min(head - tail, _DATA_BYTES - first)
         data = ctypes.string_at(data_at + first, size) + ctypes.string_at(data_at, head - tail - size)
         self._positions[1] = head
-        return parse_records(data)
+        return Hits(*parse_records(data), self.period_s, head - tail > _DATA_BYTES - 2 * _SAMPLE_BYTES)
 
     def close(self) -> None:
         libc().munmap(self._address, _RING_BYTES)
 
 
-def parse_records(data: bytes) -> list[Hit]:
-    hits, position = [], 0
-    while position + _SAMPLE.size <= len(data):
-        kind, _, size, address, nanoseconds, cpu = _SAMPLE.unpack_from(data, position)
+def parse_records(data: bytes) -> tuple[list[int], list[int], list[int]]:
+    """The samples' addresses, times and CPUs."""
+    if len(data) % _SAMPLE_BYTES or set(data[::_SAMPLE_BYTES]) != {_RECORD_SAMPLE}:
+        data = _only_samples(data)
+    words = memoryview(data).cast("Q")
+    return words[1::4].tolist(), words[2::4].tolist(), memoryview(data).cast("I")[6::8].tolist()
+
+
+def _only_samples(data: bytes) -> bytes:
+    """Without the records that tell of lost samples and of throttling."""
+    samples, position = [], 0
+    while position + _SAMPLE_BYTES <= len(data):
+        kind, _, size = _HEADER.unpack_from(data, position)
         if kind == _RECORD_SAMPLE:
-            hits.append((address, nanoseconds, cpu))
+            samples.append(data[position : position + _SAMPLE_BYTES])
         position += size or len(data)
-    return hits
+    return b"".join(samples)
 
 
 def most_rings() -> int:

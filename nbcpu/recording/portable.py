@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -19,6 +18,7 @@ from nbcpu.recording.processes import Identity, describe_processes
 from nbcpu.recording.window import Span, Task, Usage, Window, clock, unlisted_task
 
 _TICK_S = 0.016  # the coarsest, which is Windows's
+_DISCOVERY_S = 0.5  # new processes are looked for only when a window ends
 _CANNOT_KNOW = (
     "Only psutil is in use: spin, run-queue waits and the owners of native threads are unknown, "
     "and this workload's share of each core is an estimate."
@@ -58,11 +58,13 @@ class PortableSource:
         self._native_ran_at = -1.0
         return self._reads[0]
 
-    @property
-    def has_arrivals(self) -> bool:
-        return bool(self._arrivals)
+    def has_news(self) -> bool:
+        return bool(self._arrivals) or clock() - self._reads[0] > _DISCOVERY_S
 
-    def tick(self, crowded: bool = False) -> None:
+    def must_close(self) -> bool:
+        return False
+
+    def tick(self, lightly: bool = False) -> None:
         since, now = self._reads[-1], clock()
         self._reads.append(now)
         for watched in list(self._watched.values()):
@@ -78,8 +80,7 @@ class PortableSource:
         self.tick()
         reads = self._reads
         window = Window(reads[0], reads[-1], [], self._arrivals, self._read_busy())
-        window.samples = min(len(reads) - 1, (window.end - window.start) / self._interval_s)
-        window.gap_s = max(later - earlier for earlier, later in itertools.pairwise(reads))
+        window.count_reads(reads, self._interval_s)
         window.live_threads = sum(len(watched.threads) for watched in self._watched.values())
         owed = self._owed_user_s + self._owed_sys_s
         if owed > 2 * _TICK_S * (len(self._spans) + 1) or (thorough and owed > _TICK_S):

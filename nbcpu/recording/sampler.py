@@ -12,8 +12,9 @@ from nbcpu.model.codec import from_plain, to_plain
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.recording.channel import Channel, Message
+from nbcpu.recording.code_objects import Frame
 from nbcpu.recording.session import Session, open_source
-from nbcpu.recording.stack import Frame, Sighting, StackReader, reads_own_stack
+from nbcpu.recording.stack import Sighting, StackReader, reads_own_stack
 from nbcpu.recording.window import clock
 
 

@@ -1,16 +1,11 @@
-"""One recording: when to look, and how the source, the lines and the ledger meet.
-
-Each wake-up takes a CPU from the workload, and stalls a whole team at its barrier. So exact counters are read
-once a window, and between windows the sampler wakes only as often as it can afford.
-"""
+"""One recording, in which the source, the lines and the ledger meet."""
 
 from __future__ import annotations
 
 import dataclasses
 import random
-import statistics
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from nbcpu.machine.syscalls import ask_for_prompt_wakeups
@@ -18,16 +13,11 @@ from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.recording.ledger import Ledger
 from nbcpu.recording.lines import LineLedger
+from nbcpu.recording.pace import Pace
 from nbcpu.recording.stack import Sighting, StackReader
 from nbcpu.recording.window import Source, Window, clock
 
 LONGEST_TAIL_S = 0.5
-_WINDOW_S, _CROWDED_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 0.5, 0.8  # perf's buffers hold a second
-_LONGEST_QUIET_WINDOW_S = 3.0  # with under a third of a core in use, no buffer fills
-_WINDOW_SHARE, _TICK_SHARE = 0.015, 0.03  # of one CPU, at most
-_SPARE_TICK_SHARE, _FEW_THREADS = 0.1, 100  # with a CPU to spare and few threads, keeping the interval matters more
-# Between looks at the cell's line: while all CPUs work or none does, while one is idle, and while most load is spin.
-_LOOK_BUSY_S, _LOOK_IDLE_S, _LOOK_SPIN_S = 0.04, 0.01, 0.002
 
 
 def open_source(name: str, root: int, hidden: Collection[int], machine: Machine, interval_s: float) -> Source:
@@ -48,48 +38,38 @@ class Session:
         self.source, self._stack, self._interval_s = source, stack, interval_s
         self.resting: Sighting | None = None  # where a suspended cell waits
         self._random = random.Random()
-        self._look_s = _LOOK_IDLE_S
-        self._tick_costs: deque[float] = deque([0.0] * 5, maxlen=9)
-        self._window_costs: deque[float] = deque([0.0] * 2, maxlen=5)
         self._libraries: Counter[str] = Counter()
-        self._one_core, self._crowded, self._quiet, self._live_threads = True, False, False, 0
-        self._affordable_tick_s = self._affordable_window_s = 0.0
+        self._wants_library = source.name != "perf"
+        self._ticks = 0
         self._tail_s = 0.0
         self._started = self._ended = source.begin()
         self._started_at = time.time() - (clock() - self._started)
         self._ledger = Ledger(machine, root, self._started, interval_s)
-        self.lines = LineLedger(self._ledger.bins, self._started)
-        self._next_tick = self._next_look = self._wake_at = self._started
+        self.lines = LineLedger(self._ledger.tracks.bins, self._started)
+        self._pace = Pace(self._started, interval_s, len(machine.allowed), stack is not None)
+        self._pace.plan(self._started, source.ticks_each_interval)
         self._spent_s = time.thread_time()
-        self._schedule(self._started)
 
     def time_to_wait(self) -> float:
-        return max(self._wake_at - clock(), 0.0)
+        return max(self._pace.wake_at - clock(), 0.0)
 
     def advance(self) -> None:
         """Do whatever is due."""
-        now = clock()
-        if now >= self._next_look:
+        now, pace, source = clock(), self._pace, self.source
+        if now >= pace.look_at:
             self._look(now)
-        # Long windows save work in a steady, crowded run; new threads may be brief, and end such a window.
-        steady = self._crowded and not self.source.has_arrivals
-        window_s = min(_CROWDED_WINDOW_S, max((now - self._started) / 2, _WINDOW_S)) if steady else _WINDOW_S
-        closes = now - self._ended >= max(window_s, self._affordable_window_s)
-        if closes:
-            self._add(self.source.close_window())
-        elif now >= self._next_tick:
-            self.source.tick(self._crowded)
-        before, self._spent_s = self._spent_s, time.thread_time()
-        (self._window_costs if closes else self._tick_costs).append(self._spent_s - before)
-        if closes:
-            longest_s = _LONGEST_QUIET_WINDOW_S if self._quiet else _LONGEST_WINDOW_S
-            self._affordable_window_s = min(statistics.median(self._window_costs) / _WINDOW_SHARE, longest_s)
-            self._affordable_tick_s = statistics.median(self._tick_costs) / _TICK_SHARE
-        if self._live_threads >= _FEW_THREADS:  # then the dear ticks are the few at which many threads have woken
-            self._affordable_tick_s = statistics.fmean(self._tick_costs) / (
-                _TICK_SHARE / 2 if self._quiet else _TICK_SHARE
-            )
-        self._schedule(now)
+        window = None
+        if now >= pace.close_at or (now >= pace.may_close_at and source.has_news()) or source.must_close():
+            self._add(window := source.close_window())
+        elif now >= pace.tick_at:
+            self._ticks += 1
+            source.tick(lightly=self._ticks % pace.rhythm.full_ticks > 0)
+        before_s, self._spent_s = self._spent_s, time.thread_time()
+        if window:
+            pace.closed(window, self._spent_s - before_s)
+        else:
+            pace.woke(self._spent_s - before_s)
+        pace.plan(now, source.ticks_each_interval)
 
     def end_cell(self) -> None:
         self._add(self.source.close_window(thorough=True), last=True)
@@ -136,36 +116,12 @@ class Session:
     def _look(self, now: float) -> None:
         if sighting := (self._stack and self._stack.look()) or self.resting:
             self.lines.see(now, sighting)
-        wants_library = self.source.name != "perf" and self._one_core and self._random.random() < 0.25
-        if self._stack and wants_library and (library := self._stack.library()):
+        if self._wants_library and self._stack and self._random.random() < 0.25 and (library := self._stack.library()):
             self._libraries[library] += 1
 
     def _add(self, window: Window, last: bool = False) -> None:
         self._ledger.add(window)
         self.lines.add(window, last)
-        self._ended, self._live_threads = window.end, window.live_threads
-        spans = [span for usage in window.usages for span in usage.spans]
-        length, spin = max(window.end - window.start, 1e-9), sum(span.spin for span in spans)
-        busy = spin + sum(span.work + span.system for span in spans)
-        full = self._crowded = busy / length > len(self._ledger.machine.allowed) - 0.5
-        if spin > 0.4 * busy:
-            self._look_s = _LOOK_IDLE_S if full else _LOOK_SPIN_S
-        else:
-            self._look_s = _LOOK_BUSY_S if full or busy < 0.05 * length else _LOOK_IDLE_S
-        self._one_core, self._quiet = 0.05 < busy / length < 1.3, busy / length < 0.3
-
-    def _schedule(self, now: float) -> None:
-        affordable = self._affordable_tick_s
-        # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
-        look_s = max(min(self._look_s, max((now - self._started) / 3, 0.001)), affordable)
-        if now >= self._next_look:
-            self._next_look = now + look_s * self._random.uniform(0.5, 1.5)
-        if not self.source.ticks_each_interval:
-            self._next_tick = self._next_look
-        elif now >= self._next_tick:
-            spare = not self._crowded and self._live_threads < _FEW_THREADS
-            tick_s = max(self._interval_s, affordable * (_TICK_SHARE / _SPARE_TICK_SHARE if spare else 1))
-            self._next_tick = max(self._next_tick + tick_s, now + tick_s / 2)
-        self._wake_at = min(self._next_tick, now + _WINDOW_S)
-        if self._stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups
-            self._wake_at = min(self._wake_at, self._next_look)
+        self._ended = window.end
+        # Only the diagnosis of a single busy core needs it.
+        self._wants_library = self.source.name != "perf" and 0.05 < window.cores < 1.3

@@ -14,8 +14,12 @@ from collections.abc import Iterator
 REACH = 128  # bytes of code needed on each side of the sample
 
 _X86_HINT = re.compile(rb"\xf3\x90|(?<!\x0f)\x90{4,}|(?:\x66|\xf2)(?:\x41)?\x0f\xae[\xf0-\xf7]")  # pause, nops, tpause
-_X86_YIELD = re.compile(rb"\xb8\x18\x00\x00\x00\x0f\x05")
-_X86_JUMP = re.compile(rb"(?=([\x70-\x7f\xeb][\x80-\xff]|(?:\x0f[\x80-\x8f]|\xe9)[\x00-\xff]\xff\xff\xff))")
+_X86_YIELD = b"\xb8\x18\x00\x00\x00\x0f\x05"
+_X86_JUMP = re.compile(
+    # Takes only a jump's first byte, since chance matches may overlap a real one, and since `re` then skips quickly.
+    rb"[\x70-\x7f\xeb\x0f\xe9](?=((?<![\x0f\xe9])[\x80-\xff]|(?:(?<=\x0f)[\x80-\x8f]|(?<=\xe9)).\xff\xff\xff))",
+    re.DOTALL,
+)
 _X86_AFTER_PADDING = re.compile(rb"(\xc3|\xeb.|\xe9....|\x0f\x0b)\Z", re.DOTALL)  # nothing falls into it
 _MEMORY = (
     rb"(?:[\x00-\x03\x06-\x0b\x0e-\x13\x16-\x1b\x1e-\x23\x26-\x2b\x2e-\x33\x36-\x3b\x3e\x3f]|%s.{4}|[\x40-\x7f].{1,2})"
@@ -52,23 +56,23 @@ def reads_clock(code: bytes, at: int, architecture: str) -> bool:
 
 
 def _x86_waits(code: bytes, at: int) -> bool:
-    if any(match.start() - 4 <= at <= match.end() + 8 for match in _X86_YIELD.finditer(code)):
+    if _X86_YIELD in code[max(at - 8 - len(_X86_YIELD), 0) : at + 4 + len(_X86_YIELD)]:
         return True
     if code[at - 2 : at] == b"\xf3\x90":
         return True  # `at` is known to begin an instruction, and most samples land right after the slow one
-    loops = [(start, jump, end) for start, jump, end in _x86_loops(code) if start <= at < end]
     # A sample belongs to its innermost loop: a loop of work may sit inside one that also waits.
-    for start, jump, end in sorted(loops, key=lambda loop: loop[2] - loop[0])[:1]:
+    for _, start, jump, end in sorted(_x86_loops_around(code, at))[:1]:
         return _x86_has_hint(code, start, end) or _x86_polls(code[start:jump])
     return False
 
 
-def _x86_loops(code: bytes) -> Iterator[tuple[int, int, int]]:
-    for match in _X86_JUMP.finditer(code):
-        end = match.end(1)
-        distance = int.from_bytes(match[1][-1:] if len(match[1]) == 2 else match[1][-4:], "little", signed=True)
-        if -_X86_LONGEST_LOOP <= distance < -len(match[1]) and end + distance >= 0:
-            yield end + distance, match.start(), end
+def _x86_loops_around(code: bytes, at: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each one's length, start, closing jump and end."""
+    for match in _X86_JUMP.finditer(code, max(at - 5, 0), at + _X86_LONGEST_LOOP):
+        jump, end = match.start(), match.end(1)
+        length = -int.from_bytes(match[1][-4:], "little", signed=True)
+        if end - jump < length <= _X86_LONGEST_LOOP and 0 <= end - length <= at < end:
+            yield length, end - length, jump, end
 
 
 def _x86_has_hint(code: bytes, start: int, end: int) -> bool:

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from nbcpu.recording.stack import Frame, Sighting, is_cell, is_loader_wait
+from nbcpu.recording.code_objects import Frame
+from nbcpu.recording.stack import Sighting, is_cell, is_loader_wait
 
 _LOOK_S = 0.04  # each look takes the GIL from the cell; at 25 a second that costs under 1%
 

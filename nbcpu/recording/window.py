@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -10,6 +12,7 @@ from nbcpu.model.cpus import Cpus
 from nbcpu.model.profile import Profile
 
 clock = time.perf_counter  # one clock for all processes, and on Linux the one that perf stamps its samples with
+MOSTLY_SPIN = 0.4  # of CPU time: from here on, when and after which line it spins is worth the cost of finding out
 
 
 @dataclass(eq=False)
@@ -38,6 +41,17 @@ class Span(NamedTuple):
     spin: float
     system: float
 
+    @property
+    def busy(self) -> float:
+        return self.work + self.spin + self.system
+
+
+class Totals(NamedTuple):
+    busy_s: float
+    spin_s: float
+    system_s: float
+    wait_s: float
+
 
 @dataclass
 class Usage:
@@ -65,6 +79,26 @@ class Window:
     samples: float = 1  # intervals that were observed
     gap_s: float = 0.0  # the longest stretch that was not
 
+    @property
+    def length_s(self) -> float:
+        return max(self.end - self.start, 1e-9)
+
+    @functools.cached_property
+    def totals(self) -> Totals:
+        """Ask only once the usages are complete."""
+        amounts = [span[3:] for usage in self.usages for span in usage.spans]
+        work, spin, system = map(sum, zip((0.0, 0.0, 0.0), *amounts, strict=True))
+        return Totals(work + spin + system, spin, system, sum(usage.wait_s for usage in self.usages))
+
+    @property
+    def cores(self) -> float:
+        return self.totals.busy_s / self.length_s
+
+    def count_reads(self, reads: list[float], interval_s: float) -> None:
+        """For a source that polls: `reads` are the times at which it did, from start to end."""
+        self.samples = min(len(reads) - 1, self.length_s / interval_s)
+        self.gap_s = max(later - earlier for earlier, later in itertools.pairwise(reads))
+
 
 class Source(Protocol):
     name: str
@@ -74,11 +108,14 @@ class Source(Protocol):
     def begin(self) -> float:
         """Read the baseline, and return its time."""
 
-    def tick(self, crowded: bool) -> None:
-        """Between windows. While `crowded`, every CPU is busy, and each microsecond is the workload's."""
+    def tick(self, lightly: bool) -> None:
+        """Between windows. `lightly` asks for no more than run times."""
 
-    @property
-    def has_arrivals(self) -> bool: ...
+    def has_news(self) -> bool:
+        """Whether a window that is long because the CPUs were steadily full should end early."""
+
+    def must_close(self) -> bool:
+        """Whether anything is about to be lost unless the window ends."""
 
     def close_window(self, thorough: bool = False) -> Window: ...
 
@@ -92,6 +129,11 @@ class Source(Protocol):
         """Add what only the source knows, and blank what it cannot know."""
 
     def close(self) -> None: ...
+
+
+def fills(cores: float, cpus: int) -> bool:
+    """Whether that load leaves the sampler no CPU of its own."""
+    return cores > cpus - max(0.5, cpus / 16)
 
 
 def unlisted_task(pid: int) -> Task:

@@ -1,0 +1,90 @@
+"""When the sampler wakes, and for what.
+
+While every CPU is busy, each microsecond of the sampler's is the workload's, and stalls a whole team at its barrier.
+So each kind of load has its own rhythm, and a budget that stretches the rhythm where reading is dear.
+"""
+
+from __future__ import annotations
+
+import random
+from typing import NamedTuple
+
+from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
+
+SHORTEST_WINDOW_S = 0.1
+_LONGEST_WINDOW_S = 3.0
+_FEW_THREADS = 100
+_UNTROUBLED = 0.15  # of CPU time, in the system or in a run queue: less raises no finding
+_FADE = 1 / 16  # a wake-up's weight in their mean cost
+
+
+class Rhythm(NamedTuple):
+    look_s: float  # between looks at the cell's line
+    window_s: float = SHORTEST_WINDOW_S
+    growth: float = 0.0  # a window lasts at most this many times as long as the load has been steady
+    full_ticks: int = 1  # one in this many reads more than run times: on busy CPUs, threads seldom move
+    # Budgets, as shares of one CPU.
+    looks: float = 0.03
+    ticks: float = 0.1
+    windows: float = 0.015
+
+
+ASLEEP = Rhythm(0.04)
+SPARE = Rhythm(0.01)
+SPINNING = Rhythm(0.002)  # short bursts of work set off the spin, and only close looks catch their line
+CROWDED = Rhythm(0.04, 0.5, 0.5, 4, ticks=0.03)
+CROWDED_SPINNING = CROWDED._replace(look_s=0.01)
+SMOOTH = Rhythm(0.04, 2.0, 3.0, 6, looks=0.002, ticks=0.02, windows=0.005)  # every CPU works: nothing to explain
+
+
+def rhythm_for(window: Window, cpus: int) -> Rhythm:
+    busy_s, spin_s, system_s, wait_s = window.totals
+    spins = spin_s > MOSTLY_SPIN * busy_s
+    if fills(window.cores, cpus):
+        return CROWDED_SPINNING if spins else CROWDED if max(system_s, wait_s) > _UNTROUBLED * busy_s else SMOOTH
+    rhythm = SPINNING if spins else ASLEEP if window.cores < 0.05 else SPARE
+    return rhythm if window.live_threads < _FEW_THREADS else rhythm._replace(looks=0.015, ticks=0.015)
+
+
+class Pace:
+    """Told what was done and what it cost, it says when each thing is next due."""
+
+    def __init__(self, started: float, interval_s: float, cpus: int, has_stack: bool) -> None:
+        self._started, self._interval_s, self._cpus, self._has_stack = started, interval_s, cpus, has_stack
+        self.rhythm = SPARE
+        self.look_at = self.tick_at = self.wake_at = started
+        self.may_close_at = self.close_at = started + SHORTEST_WINDOW_S
+        self._steady_since = started
+        self._wake_cost_s = self._window_cost_s = 0.0
+        self._random = random.Random().random
+
+    def closed(self, window: Window, cost_s: float) -> None:
+        self.rhythm = rhythm = rhythm_for(window, self._cpus)
+        if not rhythm.growth or (window.arrivals and window.start > self._started):  # new threads may be brief
+            self._steady_since = window.end
+        # The lesser of two, since one dear window is mostly a library that was met for the first time.
+        affordable_s = min(cost_s, self._window_cost_s or cost_s / 4) / rhythm.windows
+        self._window_cost_s = cost_s
+        steady_s = min(rhythm.window_s, rhythm.growth * (window.end - self._steady_since))
+        self.may_close_at = window.end + min(max(affordable_s, SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+        self.close_at = max(self.may_close_at, window.end + steady_s)
+
+    def woke(self, cost_s: float) -> None:
+        self._wake_cost_s += (cost_s - self._wake_cost_s) * _FADE
+
+    def plan(self, now: float, polling: bool) -> None:
+        """`polling` is whether the counters must be read at each interval."""
+        rhythm = self.rhythm
+        affordable_s = self._wake_cost_s / (min(rhythm.ticks, 0.03) if polling else rhythm.looks)
+        # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
+        look_s = min(max(rhythm.look_s, affordable_s), max((now - self._started) / 3, 0.001), SHORTEST_WINDOW_S)
+        if now >= self.look_at:
+            self.look_at = now + look_s * (0.5 + self._random())
+        if not polling:
+            self.tick_at = self.look_at
+        elif now >= self.tick_at:
+            tick_s = max(self._interval_s, self._wake_cost_s / rhythm.ticks)
+            self.tick_at = max(self.tick_at + tick_s, now + tick_s / 2)
+        self.wake_at = min(self.tick_at, now + SHORTEST_WINDOW_S)
+        if self._has_stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups
+            self.wake_at = min(self.wake_at, self.look_at)

@@ -1,0 +1,100 @@
+"""Which threads perf samples, and how often. Each sample interrupts its thread, and takes time to read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+from nbcpu.recording.counters import ThreadCounters
+from nbcpu.recording.perf import SAMPLES_IN_RING, Hits, Ring, most_rings
+from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
+
+_FINE_S, _COARSE_S, _COARSEST_S = 0.002, 0.01, 0.04
+_OFF_BEAT = 0.973  # keeps a coarse period out of step with the scheduler's tick and with timed loops
+# Over all CPUs. The lower limit holds while the sampler has no CPU of its own to read them on.
+_MOST_SAMPLES_A_SECOND, _MOST_WHILE_CROWDED = 8000, 3200
+# The share of a window in which a thread must run to count as steady, and to go on counting.
+_STEADY, _STILL_STEADY = 0.85, 0.6
+# A sampled thread restarts a timer at each switch, which took 16 µs in a virtual machine. These cost 1% of a CPU.
+_AFFORDABLE_SWITCHES, _LONGEST_REST_S = 600, 5.0
+
+
+class Rings:
+    """Raises OSError where perf is denied."""
+
+    def __init__(self, root: int, interval_s: float, cpus: int) -> None:
+        self._cpus = cpus
+        self.fine_s = min(max(_FINE_S, cpus / _MOST_SAMPLES_A_SECOND), _COARSE_S, interval_s)
+        self._coarse_s = max(min(_COARSE_S, interval_s) * _OFF_BEAT, self.fine_s)
+        self.check_s = self.fine_s * SAMPLES_IN_RING / 5  # no ring overflows if `filling` is asked this often
+        self._most = most_rings()
+        self._rings: dict[ThreadCounters, Ring] = {}
+        self.resting: set[ThreadCounters] = set()
+        self._rest_until = 0.0
+        self.has_rested = False
+        self._trial = Ring(root, 1000.0)  # also keeps the kernel's hooks on, which takes milliseconds to do
+
+    def covers(self, thread: ThreadCounters) -> bool:
+        return thread in self._rings or thread in self.resting
+
+    def attach(self, thread: ThreadCounters) -> None:
+        if len(self._rings) < self._most:
+            self._open(thread, self.fine_s)
+
+    def make_room(self) -> None:
+        if len(self._rings) >= self._most and (idle := next((t for t in reversed(self._rings) if not t.busy), None)):
+            self.forget(idle)
+
+    def filling(self) -> bool:
+        return any(ring.waiting > 0.6 * SAMPLES_IN_RING for ring in self._rings.values())
+
+    def drain(self) -> dict[ThreadCounters, Hits]:
+        return {thread: ring.drain() for thread, ring in self._rings.items() if thread.active or thread.task.ended}
+
+    def set_periods(self, window: Window, spin_shares: Mapping[ThreadCounters, float]) -> None:
+        """A thread that works without a break has no edges to place in time: one sample an interval tells all."""
+        steady = set()
+        for thread, ring in self._rings.items():
+            least = _STEADY if ring.period_s == self.fine_s else _STILL_STEADY
+            if thread.window_s > least * window.length_s and spin_shares.get(thread, 1.0) < MOSTLY_SPIN:
+                steady.add(thread)
+        coarse_s = self._coarse_s
+        while fills(window.cores, self._cpus) and len(steady) > coarse_s * _MOST_WHILE_CROWDED * 1.05:
+            coarse_s *= 2
+        for thread, ring in list(self._rings.items()):
+            period_s = min(coarse_s, _COARSEST_S) if thread in steady else self.fine_s
+            if period_s != ring.period_s:
+                self._open(thread, period_s)
+
+    def rest_the_restless(self, window: Window, are_known: Callable[[list[ThreadCounters]], bool]) -> None:
+        """Sample threads that switch very often only now and then, once enough of them is known."""
+        if self.resting:
+            if window.end >= self._rest_until:
+                for thread in self.resting:
+                    self.attach(thread)
+                self.resting = set()
+            return
+        restless = [thread for thread in self._rings if thread.switches > 100 * window.length_s]
+        affordable = _AFFORDABLE_SWITCHES * max(min(len(restless), self._cpus), 1)
+        earned_s = sum(thread.switches for thread in restless) / affordable
+        if earned_s > 2 * window.length_s >= 0.1 and are_known(restless):
+            self._rest_until, self.has_rested = window.end + min(earned_s, _LONGEST_REST_S), True
+            for thread in restless:
+                self.forget(thread)
+                self.resting.add(thread)
+
+    def forget(self, thread: ThreadCounters) -> None:
+        self.resting.discard(thread)
+        if ring := self._rings.pop(thread, None):
+            ring.close()
+
+    def close(self) -> None:
+        for ring in (self._trial, *self._rings.values()):
+            ring.close()
+        self._rings.clear()
+
+    def _open(self, thread: ThreadCounters, period_s: float) -> None:
+        with contextlib.suppress(OSError):  # it has ended, is another user's, or the locked memory is used up
+            ring = Ring(thread.tid, period_s)
+            self.forget(thread)
+            self._rings[thread] = ring

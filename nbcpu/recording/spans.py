@@ -1,0 +1,59 @@
+"""Place a thread's exact CPU time within a window, by where its samples fell."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from nbcpu.recording.perf import Hits
+from nbcpu.recording.window import Span
+
+
+def place_in_time(hits: Hits, waiting: list[bool], whole: Span) -> list[Span]:
+    """`whole` is all that the thread did in the window."""
+    user_s = whole.work + whole.spin
+    if not waiting or user_s <= 0:
+        return [whole]
+    each_s = min(user_s / len(waiting), 1.1 * hits.period_s)
+    spans, unseen = _join_like_samples(hits, waiting, each_s, whole), 1 - each_s * len(waiting) / user_s
+    rest = whole._replace(work=whole.work * unseen, spin=whole.spin * unseen)
+    return spans + _between(spans, rest, hits.period_s / 20)
+
+
+def _join_like_samples(hits: Hits, waiting: list[bool], each_s: float, whole: Span) -> list[Span]:
+    """Each sample stands for one period, taken to lie evenly around it."""
+    times, cpus, period_s = hits.nanoseconds, hits.cpus, hits.period_s
+    gap_ns = 1.5e9 * period_s
+    edges = [
+        index
+        for index in range(1, len(times))
+        if waiting[index] != waiting[index - 1]
+        or times[index] - times[index - 1] > gap_ns
+        or cpus[index] != cpus[index - 1]
+    ]
+    spans, start, end = [], whole.start, whole.end
+    for first, after in zip([0, *edges], [*edges, len(times)], strict=True):
+        # Shifted, not cut, at the window's edges: a shorter span would read as more than one core.
+        length = min((times[after - 1] - times[first]) / 1e9 + period_s, end - start)
+        since = min(max(times[first] / 1e9 - period_s / 2, start), end - length)
+        seconds = each_s * (after - first)
+        spin = seconds * waiting[first]
+        spans.append(Span(since, since + length, cpus[first], seconds - spin, spin, 0.0))
+    return spans
+
+
+def _between(spans: list[Span], rest: Span, least_gap_s: float) -> list[Span]:
+    """Place the time that no sample shows, which is mostly the system's, where the samples leave room."""
+    if rest.busy < 1e-9:
+        return []
+    starts, ends = [rest.start, *(span.end for span in spans)], [*(span.start for span in spans), rest.end]
+    gaps = [gap for gap in zip(starts, ends, [spans[0], *spans], strict=True) if gap[1] - gap[0] > least_gap_s]
+    room_s = sum(end - start for start, end, _ in gaps)
+    # A trifle in much room is not worth a span for each gap.
+    fitted = 0.0 if rest.busy < 0.05 * room_s else min(room_s / rest.busy, 1.0)
+    parts = [(start, end, near.cpu, fitted * (end - start) / room_s) for start, end, near in gaps if fitted]
+    if fitted < 1:
+        for cpu, count in Counter(span.cpu for span in spans).items():
+            parts.append((rest.start, rest.end, cpu, (1 - fitted) * count / len(spans)))
+    return [
+        Span(start, end, cpu, rest.work * part, rest.spin * part, rest.system * part) for start, end, cpu, part in parts
+    ]
