@@ -35,8 +35,7 @@ class Seconds:
 class Depth(enum.Enum):
     """How much one read of the counters takes in."""
 
-    LIGHT = "the run time of busy threads"
-    TICK = "also their CPU and state, and other threads if their process's clock shows that one has woken"
+    TICK = "busy threads, and the others if their process's clock shows that one has woken"
     WINDOW = "every thread that has run lately"
     THOROUGH = "every thread"
 
@@ -66,6 +65,7 @@ class ThreadCounters:
         self._last = procfs.Schedstat(0, 0, 0)
         self._last_faults = 0
         self._undescribed_s = NOISE_S
+        self._peeks: list[tuple[float, float, bytes | None]] = []
         self.clear_window()
 
     def clear_window(self) -> None:
@@ -75,12 +75,38 @@ class ThreadCounters:
 
     def read(self, since: float, now: float, depth: Depth) -> float:
         """Return the CPU time since the last read."""
-        stat, last = None, self._last
+        stat = None
         if self._schedstat:
             counts = procfs.parse_schedstat(self._schedstat.read(self.active))
         else:
             stat = procfs.parse_stat(self._stat.read(self.active))
             counts = stat and procfs.Schedstat(int((stat.user_ticks + stat.sys_ticks) * TICK_S * 1e9), 0, 0)
+        seconds = self._count(counts, now)
+        if stat or self._needs_describing(depth, seconds):
+            self._describe(stat or procfs.parse_stat(self._stat.read(self.busy)))
+        if seconds:
+            self.add_step(since, now, seconds)
+        return seconds
+
+    def peek(self, since: float, now: float) -> None:
+        """Fetch the run time and no more. After a sleep the caches are cold, so parsing is cheaper in a batch."""
+        if self._schedstat:
+            self._peeks.append((since, now, self._schedstat.read(True)))
+
+    def count_peeks(self) -> float:
+        before_s, peeks, self._peeks = self.window_s, self._peeks, []
+        for since, now, data in peeks:
+            if self.task.ended is None and (seconds := self._count(procfs.parse_schedstat(data), now)):
+                self.add_step(since, now, seconds)
+        return self.window_s - before_s
+
+    def add_step(self, start: float, end: float, seconds: float) -> None:
+        self.steps.append(Step(start, end, self.task.cpu, seconds))
+        self.window_s += seconds
+        self.busy = self.busy or self.window_s > NOISE_S
+
+    def _count(self, counts: procfs.Schedstat | None, now: float) -> float:
+        last = self._last
         if counts is None or counts.run_ns < last.run_ns:
             self.task.ended = now
             return 0.0
@@ -91,20 +117,11 @@ class ThreadCounters:
             self.wait_s += (counts.wait_ns - last.wait_ns) / 1e9
             self.switches += counts.switches - last.switches
             self._last, self.active = counts, True
-        if stat or (depth is not Depth.LIGHT and self._needs_describing(depth)):
-            self._describe(stat or procfs.parse_stat(self._stat.read(self.busy)))
-        if seconds:
-            self.add_step(since, now, seconds)
         return seconds
 
-    def add_step(self, start: float, end: float, seconds: float) -> None:
-        self.steps.append(Step(start, end, self.task.cpu, seconds))
-        self.window_s += seconds
-        self.busy = self.busy or self.window_s > NOISE_S
-
-    def _needs_describing(self, depth: Depth) -> bool:
-        """Its name, CPU and ticks cost three times as much to read, and wait while it does next to nothing."""
-        if self.busy and self.steps:
+    def _needs_describing(self, depth: Depth, seconds: float) -> bool:
+        """Its name, CPU and ticks cost three times as much to read, and can wait while it does next to nothing."""
+        if self.busy and (seconds or self.steps):
             return True
         return self._undescribed_s > 0 if depth is Depth.THOROUGH else self._undescribed_s >= NOISE_S
 
@@ -183,11 +200,6 @@ class ProcessCounters:
         self._explained_sys_s += sum(thread.charge_system() for thread in self.threads.values() if thread.steps)
 
     def read(self, since: float, now: float, depth: Depth) -> None:
-        if depth is Depth.LIGHT:
-            for thread in self.threads.values() if self.active else ():
-                if thread.busy and thread.task.ended is None:
-                    self.explained_s += thread.read(since, now, depth)
-            return
         clock_s = self.read_clock()
         if clock_s is None or clock_s < self.clock_s:
             self.ended = True

@@ -74,15 +74,16 @@ class LinuxSource:
         return self._tree.read_at
 
     def tick(self, lightly: bool) -> None:
-        polling = self.ticks_each_interval
-        lightly = lightly and polling
-        if not lightly and clock() >= self._next_discovery and self._tree.something_was_born():
-            self._discover()
-        if polling:
-            self._tree.read(Depth.LIGHT if lightly else Depth.TICK)
+        if lightly and self.ticks_each_interval and self._tree.has_schedstat:
+            self._tree.peek()
             self._reads.append(self._tree.read_at)
-            if not lightly:
-                self._estimator.tick([pair for pair in self._tree.threads() if pair[1].busy])
+            return
+        if clock() >= self._next_discovery and self._tree.something_was_born():
+            self._discover()
+        if self.ticks_each_interval:
+            self._tree.read(Depth.TICK)
+            self._reads.append(self._tree.read_at)
+            self._estimator.tick([pair for pair in self._tree.threads() if pair[1].busy])
 
     def must_close(self) -> bool:
         now, rings = clock(), self._sampling.rings if self._sampling else None

@@ -34,7 +34,7 @@ SPARE = Rhythm(0.01)
 SPINNING = Rhythm(0.002)  # short bursts of work set off the spin, and only close looks catch their line
 CROWDED = Rhythm(0.04, 0.5, 0.5, 4, ticks=0.03)
 CROWDED_SPINNING = CROWDED._replace(look_s=0.01)
-SMOOTH = Rhythm(0.04, 2.0, 3.0, 6, looks=0.002, ticks=0.02, windows=0.005)  # every CPU works: nothing to explain
+SMOOTH = Rhythm(0.04, 2.0, 3.0, 10, looks=0.0015, ticks=0.022, windows=0.005)  # every CPU works: nothing to explain
 
 
 def rhythm_for(window: Window, cpus: int) -> Rhythm:
@@ -43,7 +43,10 @@ def rhythm_for(window: Window, cpus: int) -> Rhythm:
     if fills(window.cores, cpus):
         return CROWDED_SPINNING if spins else CROWDED if max(system_s, wait_s) > _UNTROUBLED * busy_s else SMOOTH
     rhythm = SPINNING if spins else ASLEEP if window.cores < 0.05 else SPARE
-    return rhythm if window.live_threads < _FEW_THREADS else rhythm._replace(looks=0.015, ticks=0.015)
+    if window.live_threads < _FEW_THREADS:
+        return rhythm
+    # Beside a workload that is mostly asleep, the sampler must not be the one that shows in `top`.
+    return rhythm._replace(looks=0.01, ticks=0.01, windows=0.01) if window.cores < 1 else rhythm._replace(ticks=0.03)
 
 
 class Pace:
@@ -75,7 +78,7 @@ class Pace:
     def plan(self, now: float, polling: bool) -> None:
         """`polling` is whether the counters must be read at each interval."""
         rhythm = self.rhythm
-        affordable_s = self._wake_cost_s / (min(rhythm.ticks, 0.03) if polling else rhythm.looks)
+        affordable_s = self._wake_cost_s / rhythm.looks
         # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
         look_s = min(max(rhythm.look_s, affordable_s), max((now - self._started) / 3, 0.001), SHORTEST_WINDOW_S)
         if now >= self.look_at:

@@ -22,6 +22,7 @@ class Tree:
         self._strangers: set[int] = set()
         self._loadavg = procfs.ProcFile("/proc/loadavg")
         self._newest, self._looks_due = b"", 0
+        self._peeked: list[tuple[ProcessCounters, ThreadCounters]] = []
 
     def threads(self) -> Iterator[tuple[ProcessCounters, ThreadCounters]]:
         for process in self.processes.values():
@@ -70,7 +71,17 @@ class Tree:
             if not os.path.exists(f"/proc/{process.pid}/task/{tid}"):
                 process.threads[tid].task.ended = process.threads[tid].task.ended or now
 
+    def peek(self) -> None:
+        """The least that a tick can do. Needs schedstat."""
+        since, self.read_at = self.read_at, clock()
+        self._peeked = self._peeked or [pair for pair in self.threads() if pair[1].busy]
+        for _, thread in self._peeked:
+            thread.peek(since, self.read_at)
+
     def read(self, depth: Depth) -> None:
+        while self._peeked:
+            process, thread = self._peeked.pop()
+            process.explained_s += thread.count_peeks()
         since, self.read_at = self.read_at, clock()
         for process in self.processes.values():  # parents first, so that no child is counted by both
             if not process.ended:
