@@ -54,7 +54,7 @@ class LinuxSource:
         self._arrivals: list[Task] = []
         self._reads: list[float] = []  # when the counters were read in this window
         self._next_discovery = self._measured_s = self._estimated_s = 0.0
-        self._crowded, self._rings_checked_at = False, 0.0
+        self._in_cell, self._crowded, self._rings_checked_at = True, False, 0.0
         self._checked: tuple[float, float | None] = 0.0, None  # when, and the CPU time by then
         self._grown_pages = 0
         self._totals: dict[str, Any] = {}
@@ -122,7 +122,7 @@ class LinuxSource:
         self._forget_the_ended()
         self._grown_pages += sum(process.take_growth() for process in tree.processes.values())
         window.live_threads = sum(len(process.threads) for process in tree.processes.values())
-        if self._sampling:
+        if self._sampling and self._in_cell and not thorough:
             self._sampling.adapt(window)
             self.ticks_each_interval = bool(self._sampling.rings.resting)
         self._arrivals, self._reads, self._crowded = [], [end], fills(window.cores, len(self._machine.allowed))
@@ -163,6 +163,9 @@ class LinuxSource:
                     self._sampling.forget(process, thread)
 
     def end_of_cell(self) -> None:
+        self._in_cell = False
+        if self._sampling:
+            self._sampling.rings.refine_for_tail()
         self._census.close_waits(self._tree.read_at)
         if self._gpus:
             self._gpus.counting = False

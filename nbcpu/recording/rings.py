@@ -9,10 +9,11 @@ from nbcpu.recording.counters import ThreadCounters
 from nbcpu.recording.perf import SAMPLES_IN_RING, Hits, Ring, most_rings
 from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
 
-_FINE_S, _COARSE_S, _COARSEST_S = 0.002, 0.01, 0.04
+_FINE_S, _COARSE_S = 0.002, 0.01
 _OFF_BEAT = 0.973  # keeps a coarse period out of step with the scheduler's tick and with timed loops
-# Over all CPUs. The lower limit holds while the sampler has no CPU of its own to read them on.
-_MOST_SAMPLES_A_SECOND, _MOST_WHILE_CROWDED = 8000, 3200
+_MOST_SAMPLES_A_SECOND = 8000  # over all CPUs
+_LARGE_TEAM = 32  # where more steady threads than this leave the sampler no CPU, they share this many's samples
+_MOST_THINNING = 4
 # The share of a window in which a thread must run to count as steady, and to go on counting.
 _STEADY, _STILL_STEADY = 0.85, 0.6
 # A sampled thread restarts a timer at each switch, which took 16 µs in a virtual machine. These cost 1% of a CPU.
@@ -58,21 +59,26 @@ class Rings:
             least = _STEADY if ring.period_s == self.fine_s else _STILL_STEADY
             if thread.window_s > least * window.length_s and spin_shares.get(thread, 1.0) < MOSTLY_SPIN:
                 steady.add(thread)
-        coarse_s = self._coarse_s
-        while fills(window.cores, self._cpus) and len(steady) > coarse_s * _MOST_WHILE_CROWDED * 1.05:
-            coarse_s *= 2
+        thinning = 1
+        while fills(window.cores, self._cpus) and len(steady) > thinning * _LARGE_TEAM and thinning < _MOST_THINNING:
+            thinning *= 2
         for thread, ring in list(self._rings.items()):
-            period_s = min(coarse_s, _COARSEST_S) if thread in steady else self.fine_s
+            period_s = self._coarse_s * thinning if thread in steady else self.fine_s
             if period_s != ring.period_s:
                 self._open(thread, period_s)
+
+    def refine_for_tail(self) -> None:
+        """A tail may last one coarse period. A large team has samples enough, and would take too long to change."""
+        coarse = [thread for thread, ring in self._rings.items() if ring.period_s > self.fine_s]
+        for thread in coarse if len(coarse) <= _LARGE_TEAM / 2 else ():
+            self._open(thread, self.fine_s)
 
     def rest_the_restless(self, window: Window, are_known: Callable[[list[ThreadCounters]], bool]) -> None:
         """Sample threads that switch very often only now and then, once enough of them is known."""
         if self.resting:
             if window.end >= self._rest_until:
-                for thread in self.resting:
-                    self.attach(thread)
-                self.resting = set()
+                while self.resting:
+                    self.attach(self.resting.pop())
             return
         restless = [thread for thread in self._rings if thread.switches > 100 * window.length_s]
         affordable = _AFFORDABLE_SWITCHES * max(min(len(restless), self._cpus), 1)
