@@ -23,7 +23,8 @@ class _Account:
     wait: float = 0.0
     gpu_wait: float = 0.0
     tail: float = 0.0
-    tail_spin: float = 0.0
+    tail_user: float = 0.0
+    tail_user_spin: float = 0.0
     page_faults: int = 0
     switches: int = 0
     masks: dict[Cpus, float] = field(default_factory=lambda: defaultdict(float))
@@ -32,6 +33,11 @@ class _Account:
     @property
     def cpu(self) -> float:
         return self.work + self.spin + self.system
+
+    @property
+    def tail_spin(self) -> float:
+        """With its share of the system time, which a wait on sched_yield mostly is. That comes in lumps."""
+        return self.tail * self.tail_user_spin / self.tail_user if self.tail_user else 0.0
 
     def absorb(self, other: _Account) -> None:
         for name, value in vars(other).items():
@@ -75,8 +81,8 @@ class Ledger:
                 own[cpu] += its_work + its_spin + its_system
         if tail:
             account.tail += work + spin + system
-            # A wait on sched_yield is mostly system time.
-            account.tail_spin += (spin - usage.gpu_wait_s) * (1 + system / max(work + spin, 1e-9))
+            account.tail_user += work + spin
+            account.tail_user_spin += spin - usage.gpu_wait_s
             return
         account.work, account.spin, account.system = account.work + work, account.spin + spin, account.system + system
         account.wait += usage.wait_s

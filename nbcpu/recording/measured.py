@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from nbcpu.pools.owners import owner_of
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.perf import NO_HITS, Hits
-from nbcpu.recording.places import Place, Places, waiting_among
+from nbcpu.recording.places import COMPANY, Place, Places, waiting_among
 from nbcpu.recording.rings import Rings
 from nbcpu.recording.spans import place_in_time
 from nbcpu.recording.window import Span, Task, Usage, Window
@@ -28,6 +28,7 @@ class Sampling:
         self._hits: dict[ThreadCounters, Hits] = {}
         self._places: dict[ProcessCounters, Places] = {}
         self._mixes: dict[object, Mix] = defaultdict(Counter)  # the recent past of each team, or lone thread
+        self._latest: dict[ThreadCounters, list[Place]] = {}
         self._spin_shares: dict[ThreadCounters, float] = {}
 
     def collect(self) -> float | None:
@@ -71,6 +72,7 @@ class Sampling:
     def forget(self, process: ProcessCounters, thread: ThreadCounters) -> None:
         self.rings.forget(thread)
         self._mixes.pop(thread, None)
+        self._latest.pop(thread, None)
         if process.ended:
             self._places.pop(process, None)
             self._mixes.pop(_team_of(thread), None)
@@ -81,7 +83,9 @@ class Sampling:
         if process not in self._places:
             self._places[process] = Places(process.space)
         places = self._places[process].at(hits.addresses, _MOST_PLACES // len(self._places))
-        waiting, libraries = waiting_among(places), [place.library for place in places]
+        before = self._latest.get(thread, [])
+        self._latest[thread] = (before + places)[-COMPANY:]
+        waiting, libraries = waiting_among(places, before), [place.library for place in places]
         if gpu_share >= _BUSY_GPU and "libcuda" in libraries:  # such polling often has no hint to tell it by
             waiting = [waits or library in _GPU_POLLING for waits, library in zip(waiting, libraries, strict=True)]
         _name_owner(thread.task, places)

@@ -18,6 +18,7 @@ class Place(NamedTuple):
     neutral: bool = False  # a clock, or an OpenMP runtime's own code: waiting only in the company of waiting
 
 
+COMPANY = 4  # samples on each side: in the wait loop of Intel's OpenMP, only two in five show a hint
 _NOWHERE = Place("unknown", "")
 
 
@@ -65,10 +66,10 @@ def _working_in(path: str) -> Place:
     return Place(library, path, neutral=library == "[vdso]" or owner_of("", path) == "openmp")
 
 
-def waiting_among(places: list[Place]) -> list[bool]:
-    """For one thread's samples in order, whether each waited."""
-    waiting = [place.waiting for place in places]
+def waiting_among(places: list[Place], before: list[Place]) -> list[bool]:
+    """For one thread's samples in order, whether each waited. `before` are its last ones of the previous window."""
+    waiting = [place.waiting for place in before + places]
     return [
-        waits or (place.neutral and any(waiting[max(index - 2, 0) : index + 3]))
-        for index, (place, waits) in enumerate(zip(places, waiting, strict=True))
+        place.waiting or (place.neutral and any(waiting[max(index - COMPANY, 0) : index + COMPANY + 1]))
+        for index, place in enumerate(places, len(before))
     ]

@@ -43,3 +43,27 @@ def test_finished_threads_beyond_the_limit_are_summed_and_the_busiest_kept():
     assert {7, None} <= {thread.tid for thread in record.threads}
     assert sum(thread.cpu_s for thread in record.threads) == pytest.approx(5.008)
     assert "summed in one row" in record.notices[0]
+
+
+@given(st.lists(st.tuples(st.integers(0, 200), st.integers(1, 60), st.integers(1, 9)), min_size=1, max_size=12))
+def test_overlapping_amounts_add_up_in_each_bin(spans):
+    bins, expected = Bins(0.01), [0.0] * 260
+    for first, count, each in spans:
+        bins.add("row", first / 100, (first + count) / 100, each * count)
+        expected[first : first + count] = [value + each for value in expected[first : first + count]]
+    assert bins.series("row").dense(260) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_peak_that_straddles_two_windows_is_kept():
+    ledger, task = Ledger(two_sockets(4), 1, 0.0, 0.01), Task(1, 1, "")
+    for window, (start, end) in (((0.0, 0.105), (0.1, 0.105)), ((0.105, 0.2), (0.105, 0.11))):
+        ledger.add(Window(*window, [Usage(task, [Span(start, end, cpu, 0.005, 0.0, 0.0) for cpu in range(3)])]))
+    assert ledger.profile(0.2, 0.0).timeline.peak.dense(20) == pytest.approx([0] * 10 + [3] + [0] * 9, abs=1e-4)
+
+
+def test_a_tail_that_only_waits_is_all_spin_however_its_system_time_falls():
+    ledger, task = Ledger(two_sockets(4), 1, 0.0, 0.01), Task(1, 2, "", "openmp")
+    for index, amounts in enumerate([(0.0, 0.01, 0.0), (0.0, 0.0, 0.01), (0.0, 0.002, 0.008)]):
+        start, end = index / 100, (index + 1) / 100
+        ledger.add(Window(start, end, [Usage(task, [Span(start, end, 0, *amounts)])]), tail=True)
+    assert ledger.profile(0.0, 0.03).threads[0].tail_spin_s == pytest.approx(0.03)
