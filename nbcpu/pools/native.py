@@ -15,6 +15,7 @@ import warnings
 from typing import Any
 
 from nbcpu.machine.memory import AddressSpace, read_mappings
+from nbcpu.machine.syscalls import loaded_libraries
 from nbcpu.model.threads import Ignored, Pool
 from nbcpu.pools import waiting
 from nbcpu.pools.runtime import Behaviour, Runtime, set_too_late, setting
@@ -188,14 +189,26 @@ def native_runtimes() -> list[Runtime]:
     import threadpoolctl
 
     change_environment(before)
-    controllers = []
-    with warnings.catch_warnings(), contextlib.suppress(UnicodeError):  # it fails on a path that is not UTF-8
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        controllers = threadpoolctl.ThreadpoolController().lib_controllers
+        try:
+            controllers = threadpoolctl.ThreadpoolController().lib_controllers
+        except UnicodeError:
+            controllers = _find_one_by_one(threadpoolctl.ThreadpoolController)
     kinds = [(_BY_PREFIX.get(found.prefix) or _BY_INTERFACE.get(found.internal_api), found) for found in controllers]
     return sorted(
         (kind(found) for kind, found in kinds if kind), key=lambda runtime: (runtime.owner != "openmp", runtime.key)
     )
+
+
+def _find_one_by_one(finder_type: Any) -> list[Any]:
+    """threadpoolctl's own search fails once any library's path is not UTF-8, and only private methods get round it."""
+    with contextlib.suppress(AttributeError):
+        finder = finder_type._from_controllers([])
+        for path in loaded_libraries():
+            finder._make_controller_from_path(path)
+        return list(finder.lib_controllers)
+    return []
 
 
 def _spin_count_among(words: frozenset[int], likely: list[tuple[int, str]]) -> tuple[int, str]:

@@ -175,3 +175,7 @@ def test_nested_magics_each_get_a_profile_and_draw_at_the_end(kernel):
     assert [kind for kind, _ in run.outputs] == ["stream", "execute_result", *["display_data"] * 4]
     assert kernel.value("0.05 <= inner.summary.wall_s <= outer.summary.wall_s")
     assert kernel.run("%%cpuprofile --quiet\n%%threads --quiet\n%%cpuprofile --quiet\n5").results == ["5"]
+
+
+def test_a_cell_with_our_own_magic_runs_in_a_new_process(kernel):
+    assert kernel.run("%%cpuprofile --fresh --quiet\n%threads 1 --quiet\nprint(6 * 7)").stdout.split()[-1:] == ["42"]

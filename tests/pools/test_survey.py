@@ -1,6 +1,6 @@
 import pytest
 
-from tests.scripts import CPUS, evaluate, labels, library
+from tests.scripts import CPUS, compile_library, evaluate, labels, library
 
 REPORT = "\nresult = nbcpu.threads().to_dict()"
 
@@ -19,6 +19,11 @@ def test_looking_imports_and_changes_nothing():
         result = [name for name in ("numpy", "torch", "bokeh") if name in sys.modules], dict(os.environ) == before
     """
     assert evaluate(code) == [[], True]
+
+
+def test_a_library_whose_path_is_not_utf8_hides_no_pool(tmp_path):
+    path = compile_library(tmp_path, "lib\udcff.so", "int nothing;")
+    assert "openblas" in pools(f"import ctypes, numpy; ctypes.CDLL({path!a})")
 
 
 def test_every_imported_library_is_listed_and_every_thread_has_an_owner():

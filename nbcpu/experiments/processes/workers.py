@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import weakref
 from collections.abc import Iterable, Sequence
 
 from nbcpu.experiments.messages import Libraries
@@ -16,14 +15,11 @@ _KEPT_PER_JOB = 4
 _LOW_MEMORY_BYTES = 2 << 30  # each holds a few hundred megabytes of libraries
 _IMPORT_LIMIT_S = 600.0
 
-_everyone: weakref.WeakSet[Workers] = weakref.WeakSet()
-
 
 class Workers:
     def __init__(self) -> None:
         self.in_use = threading.Lock()  # held for a whole re-run or search
         self._workers: list[Worker] = []
-        _everyone.add(self)
 
     def has(self, start: Start) -> bool:
         return any(worker.start == start and not worker.gone for worker in self._workers)
@@ -70,9 +66,3 @@ class Workers:
                 self.close()
             finally:
                 self.in_use.release()
-
-
-def release_idle() -> None:
-    """End every prepared process that is not in use."""
-    for workers in list(_everyone):
-        workers.close_if_idle()

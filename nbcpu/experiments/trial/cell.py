@@ -131,6 +131,7 @@ def _stand_in_for_ipython(main: ModuleType, needed: bool) -> None:
             from traitlets.config import Config
 
             shells.append(InteractiveShell.instance(user_module=main, config=Config(HistoryManager={"enabled": False})))
+            shells[0].magics_manager.lazy_magics.update(dict.fromkeys(("cpuprofile", "threads", "cputune"), "nbcpu"))
         return shells[0]
 
     def display(*values: object, **_: object) -> None:
