@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -87,9 +88,9 @@ def tune_command(
 
 
 def command_line(argv: Sequence[str], record: records.Tuning) -> list[str]:
-    """The command under the winning settings; empty if there is no winner, or if each job has its own."""
+    """The command under the winning settings; empty with no winner, with one for each job, or with no `env`."""
     settings, in_force, env = record.best.settings, record.best.in_force, record.recipe.env
-    if not record.improved or settings.jobs > 1:
+    if not record.improved or settings.jobs > 1 or os.name != "posix":
         return []
     unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in env.items() if value is not None]

@@ -162,7 +162,7 @@ class PortableSource:
             if span.work + span.system > most_s:
                 continue
             self._owe(-span.work, -span.system)
-            if (span.work or span.system) and tid not in self._hidden:
+            if (span.work or span.system) and self._hidden.isdisjoint((pid, tid)):
                 self._spans.setdefault(task, []).append(span)
                 self._native_ran_at = now if task.owner == "unknown" else self._native_ran_at
 
@@ -172,7 +172,7 @@ class PortableSource:
         name = self._identities[pid].name if pid in self._identities else ""
         task = Task(pid, tid, name, "main" if first else "unknown", started=now)
         task.mask = self._mask(task)
-        if tid not in self._hidden:
+        if self._hidden.isdisjoint((pid, tid)):
             self._arrivals.append(task)
         return task
 

@@ -26,7 +26,8 @@ class Tree:
 
     def threads(self) -> Iterator[tuple[ProcessCounters, ThreadCounters]]:
         for process in self.processes.values():
-            yield from ((process, thread) for thread in process.threads.values() if thread.tid not in self.hidden)
+            if process.pid not in self.hidden:
+                yield from ((process, thread) for tid, thread in process.threads.items() if tid not in self.hidden)
 
     def something_was_born(self) -> bool:
         """Whether the machine has handed out an id lately. A task shows in /proc a moment after that."""
@@ -64,7 +65,7 @@ class Tree:
         tids = procfs.numbered(f"/proc/{process.pid}/task")
         for tid in sorted(tids - process.threads.keys()):
             thread = process.threads[tid] = ThreadCounters(process.pid, tid, now, self.has_schedstat)
-            if tid not in self.hidden:
+            if self.hidden.isdisjoint((process.pid, tid)):
                 self._on_birth(process, thread)
         for tid in process.threads.keys() - tids:
             # A listing can skip a thread while others end; found again, it would be charged from its birth.

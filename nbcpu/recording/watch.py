@@ -36,8 +36,7 @@ def watch(
     if launch is None:
         check_watchable(pid)
     machine = describe_machine(pid)
-    hidden = [os.getpid(), *(thread.id for thread in psutil.Process().threads())]
-    source = open_source(best_source(), pid, hidden, machine, interval_s)
+    source = open_source(best_source(), pid, [os.getpid()], machine, interval_s)
     with contextlib.closing(Session(source, pid, machine, interval_s)) as session:
         if launch:
             launch()

@@ -36,9 +36,11 @@ def test_run_refuses_an_affinity_that_it_cannot_apply(macos, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_attach_sees_the_work(windows, tmp_path):
+@pytest.mark.parametrize("system", ["macos", "windows"])
+def test_attach_sees_the_work(system, request, tmp_path):
+    env = request.getfixturevalue(system)
     with started(python(BURN.format(60))) as target:
-        assert nbcpu("attach", target.pid, "--duration", 0.4, "-o", tmp_path / "p.nbcpu", env=windows).returncode == 0
+        assert nbcpu("attach", target.pid, "--duration", 0.4, "-o", tmp_path / "p.nbcpu", env=env).returncode == 0
     assert load_profile(tmp_path / "p.nbcpu").summary.cpu_s > 0.15
 
 
