@@ -54,7 +54,7 @@ class LinuxSource:
         self._arrivals: list[Task] = []
         self._reads: list[float] = []  # when the counters were read in this window
         self._next_discovery = self._measured_s = self._estimated_s = 0.0
-        self._in_cell, self._crowded, self._rings_checked_at = True, False, 0.0
+        self._in_cell, self._crowded = True, False
         self._checked: tuple[float, float | None] = 0.0, None  # when, and the CPU time by then
         self._grown_pages = 0
         self._totals: dict[str, Any] = {}
@@ -86,11 +86,7 @@ class LinuxSource:
             self._estimator.tick([pair for pair in self._tree.threads() if pair[1].busy])
 
     def must_close(self) -> bool:
-        now, rings = clock(), self._sampling.rings if self._sampling else None
-        if rings is None or now < self._rings_checked_at + rings.check_s:
-            return False
-        self._rings_checked_at = now
-        return rings.filling()
+        return self._sampling is not None and self._sampling.rings.are_filling()
 
     def has_news(self) -> bool:
         now, (then, before_s) = clock(), self._checked

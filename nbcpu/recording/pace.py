@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
 
-SHORTEST_WINDOW_S = 0.1
-_LONGEST_WINDOW_S = 3.0
+_SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 3.0
+_LONGEST_LOOK_S = 0.1  # on average
 _FEW_THREADS = 100
 _UNTROUBLED = 0.15  # of CPU time, in the system or in a run queue: less raises no finding
 _FADE = 1 / 16  # a wake-up's weight in their mean cost
@@ -20,7 +20,7 @@ _FADE = 1 / 16  # a wake-up's weight in their mean cost
 
 class Rhythm(NamedTuple):
     look_s: float  # between looks at the cell's line
-    window_s: float = SHORTEST_WINDOW_S
+    window_s: float = _SHORTEST_WINDOW_S
     growth: float = 0.0  # a window lasts at most this many times as long as the load has been steady
     full_ticks: int = 1  # one in this many reads more than run times: on busy CPUs, threads seldom move
     # Budgets, as shares of one CPU.
@@ -56,7 +56,7 @@ class Pace:
         self._started, self._interval_s, self._cpus, self._has_stack = started, interval_s, cpus, has_stack
         self.rhythm = SPARE
         self.look_at = self.tick_at = self.wake_at = started
-        self.may_close_at = self.close_at = started + SHORTEST_WINDOW_S
+        self.may_close_at = self.close_at = started + _SHORTEST_WINDOW_S
         self._steady_since = started
         self._wake_cost_s = self._window_cost_s = 0.0
         self._random = random.Random().random
@@ -69,7 +69,7 @@ class Pace:
         affordable_s = min(cost_s, self._window_cost_s or cost_s / 4) / rhythm.windows
         self._window_cost_s = cost_s
         steady_s = min(rhythm.window_s, rhythm.growth * (window.end - self._steady_since))
-        self.may_close_at = window.end + min(max(affordable_s, SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
+        self.may_close_at = window.end + min(max(affordable_s, _SHORTEST_WINDOW_S), _LONGEST_WINDOW_S)
         self.close_at = max(self.may_close_at, window.end + steady_s)
 
     def woke(self, cost_s: float) -> None:
@@ -80,7 +80,7 @@ class Pace:
         rhythm = self.rhythm
         affordable_s = self._wake_cost_s / rhythm.looks
         # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
-        look_s = min(max(rhythm.look_s, affordable_s), max((now - self._started) / 3, 0.001), SHORTEST_WINDOW_S)
+        look_s = min(max(rhythm.look_s, affordable_s), max((now - self._started) / 3, 0.001), _LONGEST_LOOK_S)
         if now >= self.look_at:
             self.look_at = now + look_s * (0.5 + self._random())
         if not polling:
@@ -88,6 +88,6 @@ class Pace:
         elif now >= self.tick_at:
             tick_s = max(self._interval_s, self._wake_cost_s / rhythm.ticks)
             self.tick_at = max(self.tick_at + tick_s, now + tick_s / 2)
-        self.wake_at = min(self.tick_at, now + SHORTEST_WINDOW_S)
+        self.wake_at = min(self.tick_at, now + 1.5 * _LONGEST_LOOK_S)
         if self._has_stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups
             self.wake_at = min(self.wake_at, self.look_at)

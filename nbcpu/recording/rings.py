@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from nbcpu.recording.counters import ThreadCounters
 from nbcpu.recording.perf import SAMPLES_IN_RING, Hits, Ring, most_rings
-from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
+from nbcpu.recording.window import MOSTLY_SPIN, Window, clock, fills
 
 _FINE_S, _COARSE_S = 0.002, 0.01
 _OFF_BEAT = 0.973  # keeps a coarse period out of step with the scheduler's tick and with timed loops
@@ -27,7 +27,7 @@ class Rings:
         self._cpus = cpus
         self.fine_s = min(max(_FINE_S, cpus / _MOST_SAMPLES_A_SECOND), _COARSE_S, interval_s)
         self._coarse_s = max(min(_COARSE_S, interval_s) * _OFF_BEAT, self.fine_s)
-        self.check_s = self.fine_s * SAMPLES_IN_RING / 5  # no ring overflows if `filling` is asked this often
+        self._check_at = 0.0
         self._most = most_rings()
         self._rings: dict[ThreadCounters, Ring] = {}
         self.resting: set[ThreadCounters] = set()
@@ -46,8 +46,12 @@ class Rings:
         if len(self._rings) >= self._most and (idle := next((t for t in reversed(self._rings) if not t.busy), None)):
             self.forget(idle)
 
-    def filling(self) -> bool:
-        return any(ring.waiting > 0.6 * SAMPLES_IN_RING for ring in self._rings.values())
+    def are_filling(self) -> bool:
+        """Cheap to ask often: it looks only as often as it must, to say so before a ring overflows."""
+        if (now := clock()) < self._check_at:
+            return False
+        self._check_at = now + self.fine_s * SAMPLES_IN_RING / 5
+        return any(ring.waiting > SAMPLES_IN_RING / 2 for ring in self._rings.values())
 
     def drain(self) -> dict[ThreadCounters, Hits]:
         return {thread: ring.drain() for thread, ring in self._rings.items() if thread.active or thread.task.ended}

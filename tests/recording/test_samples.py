@@ -1,0 +1,79 @@
+"""From perf's records to spans of time."""
+
+import os
+import struct
+import types
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nbcpu.recording import rings
+from nbcpu.recording.counters import ThreadCounters
+from nbcpu.recording.perf import Hits, parse_records
+from nbcpu.recording.spans import place_in_time
+from nbcpu.recording.window import Span, Usage, Window
+
+SAMPLE = st.tuples(st.integers(0, 2**64 - 1), st.integers(0, 2**63), st.integers(0, 4095))
+LOST, THROTTLED = struct.pack("IHHQQ", 2, 0, 24, 9, 9), struct.pack("IHHQQQ", 5, 0, 32, 9, 9, 9)
+
+
+@given(st.lists(SAMPLE | st.sampled_from([LOST, THROTTLED])))
+def test_samples_are_told_from_other_records(records):
+    samples = [record for record in records if isinstance(record, tuple)]
+    data = b"".join(struct.pack("IHHQQI4x", 9, 2, 32, *record) if record in samples else record for record in records)
+    assert list(zip(*parse_records(data), strict=True)) == samples
+
+
+@given(
+    st.dictionaries(st.integers(0, 99), st.tuples(st.integers(0, 3), st.booleans())),
+    st.floats(0, 1),
+    st.floats(0, 0.5),
+)
+def test_spans_keep_the_exact_amounts_and_stay_in_the_window(samples, user_s, system_s):
+    slots = sorted(samples)
+    waiting = [samples[slot][1] for slot in slots]
+    share = sum(waiting) / max(len(waiting), 1)
+    whole = Span(5.0, 6.0, 0, user_s * (1 - share), user_s * share, system_s)
+    hits = Hits(slots, [5_003_000_000 + slot * 10_000_000 for slot in slots], [samples[s][0] for s in slots], 0.01)
+    spans = place_in_time(hits, waiting, whole)
+    assert [sum(span[part] for span in spans) for part in (3, 4, 5)] == pytest.approx(whole[3:], abs=1e-8)
+    assert all(5 - 1e-9 <= span.start < span.end <= 6 + 1e-9 for span in spans)
+
+
+def test_system_time_goes_where_samples_are_missing():
+    slots = [slot for slot in range(100) if slot not in (40, 41)]
+    hits = Hits(slots, [5_000_000 + slot * 10_000_000 for slot in slots], [1] * 98, 0.01)
+    spans = place_in_time(hits, [False] * 98, Span(0.0, 1.0, 1, 0.98, 0.0, 0.02))
+    assert [span[:3] for span in spans if span.system > 1e-6] == [pytest.approx((0.40, 0.42, 1))]
+
+
+@pytest.mark.parametrize(
+    ("threads", "cpus", "running", "spin", "period_ms"),
+    [
+        (2, 2, 1.0, 0.1, 9.73),
+        (2, 2, 0.5, 0.1, 2),
+        (2, 2, 1.0, 0.9, 2),
+        (32, 32, 1.0, 0.1, 9.73),
+        (64, 64, 1.0, 0.1, 19.46),
+        (64, 128, 1.0, 0.1, 10),
+        (256, 256, 1.0, 0.1, 40),
+    ],
+)
+def test_only_steady_work_is_sampled_coarsely(threads, cpus, running, spin, period_ms, monkeypatch):
+    periods = {}
+
+    def ring(tid, period_s):
+        periods[tid] = period_s
+        return types.SimpleNamespace(period_s=period_s, close=lambda: None)
+
+    monkeypatch.setattr(rings, "Ring", ring)
+    monkeypatch.setattr(rings, "most_rings", lambda: 1024)
+    sampled = rings.Rings(0, 0.01, cpus)
+    team = [ThreadCounters(os.getpid(), 2**30 + index, 0.0, True) for index in range(threads)]
+    for thread in team:
+        sampled.attach(thread)
+        thread.add_step(0.0, 1.0, running)
+    window = Window(0.0, 1.0, [Usage(thread.task, thread.spans(spin * running)) for thread in team])
+    sampled.set_periods(window, dict.fromkeys(team, spin))
+    assert [periods[thread.tid] * 1000 for thread in team] == pytest.approx([period_ms] * threads)
