@@ -1,10 +1,12 @@
-"""How much each profiler slows a workload down, as a Markdown table.
+"""How much each profiler slows a workload down, as a Markdown table for each workload.
 
-    python benchmarks/cost.py [--pairs N] [--rival-pairs N] [PROFILER ...]
+    python benchmarks/cost.py [--pairs N] [--rival-pairs N] [--only WORKLOAD] [PROFILER ...]
 
 Each profiler gets a process of its own for each workload. A pair is one run with the profiler and one without, in
 random order and timed from inside, so that starting and reporting are left out. The processes take turns, pair by
-pair, so that the machine's drift reaches all alike. The interval is a 95% bootstrap interval of the median ratio.
+pair, so that the machine's drift reaches all alike. The ratio is the mean of the pairs without the highest and the
+lowest fifth, with a 95% bootstrap interval. The CPU time of a profiler's own process is far less noisy, but leaves
+out interrupts and the caches that it cools.
 """
 
 from __future__ import annotations
@@ -23,9 +25,26 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-RUN_S = 1.0
-Counted = Iterator[list[int]]  # the list receives the number of samples
+RUN_S = 2.0
+
+
+@dataclass
+class Counts:
+    samples: int | None = None
+    pid: int | None = None  # of the profiler's own process, if it has one
+
+
+class Pair(NamedTuple):
+    ratio: float
+    samples_a_second: float | None
+    own_share: float | None
+
+
+Counted = Iterator[Counts]
 
 
 def training() -> Callable[[], None]:
@@ -58,16 +77,17 @@ def python_loop() -> Callable[[], None]:
 
 @contextlib.contextmanager
 def nothing() -> Counted:
-    yield []
+    yield Counts()
 
 
 @contextlib.contextmanager
 def with_nbcpu() -> Counted:
     import nbcpu
+    from nbcpu.machine.helpers import helper_pids
 
     with nbcpu.profile() as profile:
-        yield (samples := [])
-    samples.append(profile.summary.samples)
+        yield (counts := Counts(pid=helper_pids()[0]))
+    counts.samples = profile.summary.samples
 
 
 @contextlib.contextmanager
@@ -75,8 +95,8 @@ def with_pyinstrument() -> Counted:
     import pyinstrument
 
     with pyinstrument.Profiler(interval=0.01) as profiler:
-        yield (samples := [])
-    samples.append(profiler.last_session.sample_count)
+        yield (counts := Counts())
+    counts.samples = profiler.last_session.sample_count
 
 
 @contextlib.contextmanager
@@ -85,9 +105,9 @@ def with_py_spy() -> Counted:
     command = [program, "record", "--rate", "100", "--format", "raw", "-o", "py-spy.txt", "--pid", str(os.getpid())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
         spy.stdout.readline()  # it has attached
-        yield (samples := [])
+        yield (counts := Counts(pid=spy.pid))
         spy.send_signal(signal.SIGINT)
-        samples += map(int, re.findall(r"Samples: (\d+)", spy.stdout.read()))
+        counts.samples = int(re.findall(r"Samples: (\d+)", spy.stdout.read())[0])
 
 
 @contextlib.contextmanager
@@ -99,10 +119,10 @@ def with_scalene() -> Counted:
     process = processor.process_cpu_sample
     processor.process_cpu_sample = lambda *args, **kwargs: calls.append(None) or process(*args, **kwargs)
     scalene_profiler.start()
-    yield (samples := [])
+    yield (counts := Counts())
     scalene_profiler.stop()
     processor.process_cpu_sample = process
-    samples.append(len(calls))
+    counts.samples = len(calls)
 
 
 @contextlib.contextmanager
@@ -110,7 +130,7 @@ def with_torch_profiler() -> Counted:
     import torch
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        yield []  # it traces every operator, and takes no samples
+        yield Counts()  # it traces every operator, and takes no samples
 
 
 @contextlib.contextmanager
@@ -125,10 +145,10 @@ def with_psutil_thread() -> Counted:
 
     thread = threading.Thread(target=poll)
     thread.start()
-    yield (samples := [])
+    yield (counts := Counts())
     done.set()
     thread.join()
-    samples.append(len(readings))
+    counts.samples = len(readings)
 
 
 WORKLOADS = {"training loop on every core": training, "pure Python loop": python_loop}
@@ -152,20 +172,27 @@ def timed(step: Callable[[], None], steps: int) -> float:
     return time.perf_counter() - start
 
 
+def cpu_time(pid: int | None) -> float:
+    files = Path(f"/proc/{pid}/task").glob("*/schedstat") if pid else ()
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
 def serve(workload: str, profiler: str) -> None:
     """Run one pair for each line of input."""
     step = WORKLOADS[workload]()
     timed(step, 20)
     steps = round(RUN_S / timed(step, 20) * 20)
     for _ in sys.stdin:
-        times, count = {}, []
+        times = {}
         for profiled in random.sample([False, True], 2):
-            timed(step, max(steps // 20, 1))
-            with (PROFILERS[profiler] if profiled else nothing)() as samples:
+            timed(step, max(steps // 40, 1))
+            with (PROFILERS[profiler] if profiled else nothing)() as counts:
+                before_s = cpu_time(counts.pid)
                 times[profiled] = timed(step, steps)
-            count += samples
-        rate = count[0] / times[True] if count else None
-        print("pair", json.dumps([times[True] / times[False], rate]), flush=True)
+                own_s = cpu_time(counts.pid) - before_s
+            if profiled:
+                rate, share = counts.samples and counts.samples / times[True], counts.pid and own_s / times[True]
+        print("pair", json.dumps(Pair(times[True] / times[False], rate, share)), flush=True)
 
 
 def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[str]:
@@ -178,34 +205,43 @@ def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[
     return subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes)
 
 
-def run_pair(server: subprocess.Popen[str]) -> tuple[float, float | None]:
+def run_pair(server: subprocess.Popen[str]) -> Pair:
     print(file=server.stdin, flush=True)
     for line in server.stdout:
         if line.startswith("pair "):
-            return json.loads(line[5:])
+            return Pair(*json.loads(line[5:]))
     raise SystemExit(f"this ended early; is the benchmarks extra installed? {server.args}")
 
 
-def row(workload: str, profiler: str, pairs: list[tuple[float, float | None]]) -> str:
-    ratios, rates = [ratio for ratio, _ in pairs], [rate for _, rate in pairs if rate is not None]
-    resampled = sorted(statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(2000))
-    interval = f"{resampled[50]:.3f} to {resampled[-51]:.3f}"
-    rate = f"{statistics.median(rates):.0f}" if rates else "none"
-    return f"| {workload} | {profiler} | {statistics.median(ratios):.3f} | {interval} | {rate} | {len(pairs)} |"
+def trimmed_mean(values: list[float]) -> float:
+    cut = len(values) // 5
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
+def row(profiler: str, pairs: list[Pair]) -> str:
+    ratios, rates, shares = map(list, zip(*pairs, strict=True))
+    resampled = sorted(trimmed_mean(random.choices(ratios, k=len(ratios))) for _ in range(2000))
+    ratio = f"{trimmed_mean(ratios):.3f} | {resampled[50]:.3f} to {resampled[-51]:.3f}"
+    rate = "none" if None in rates else f"{statistics.median(rates):.0f}"
+    share = "none" if None in shares else f"{statistics.fmean(shares):.1%}"
+    return f"| {profiler} | {ratio} | {rate} | {share} | {len(pairs)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", type=int, default=60)
-    parser.add_argument("--rival-pairs", type=int, default=20)
+    parser.add_argument("--rival-pairs", type=int, default=10)
+    parser.add_argument("--only", choices=["training", "Python"], help="just that workload")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("profilers", nargs="*", metavar="PROFILER", help=", ".join(PROFILERS))
     arguments = parser.parse_args()
     if arguments.serve:
         return serve(*arguments.serve)
-    print("| workload | profiler | time, with over without | interval | samples a second | pairs |")
-    print("|---|---|---:|---:|---:|---:|")
     for workload, make in WORKLOADS.items():
+        if arguments.only and arguments.only not in workload:
+            continue
+        print(f"\n| {workload} | time, with over without | interval | samples a second | own process | pairs |")
+        print("|---|---:|---:|---:|---:|---:|")
         names = [name for name in arguments.profilers or PROFILERS if make is training or name != "torch.profiler"]
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             servers, pairs = {}, {name: [] for name in names}
@@ -216,7 +252,7 @@ def main() -> None:
                 for name in random.sample(names, len(names)):
                     if name not in RIVALS or len(pairs[name]) < turn * arguments.rival_pairs / arguments.pairs:
                         pairs[name].append(run_pair(servers[name]))
-            print("\n".join(row(workload, name, pairs[name]) for name in names), flush=True)
+            print("\n".join(row(name, pairs[name]) for name in names), flush=True)
 
 
 if __name__ == "__main__":

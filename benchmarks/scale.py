@@ -3,25 +3,31 @@
     python benchmarks/scale.py
 
 The first is real: processes whose threads mostly sleep, recorded under the usual limits on descriptors and locked
-memory. The second feeds built windows to the ledger, each in a new process, then diagnoses and draws the result.
+memory. The second feeds built samples through the sampler's own code to the ledger, each run in a new process, then
+diagnoses and draws the result. Building the samples is not timed, and nor is reading /proc, which a real run adds.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import gc
 import json
 import os
+import random
 import resource
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-SECONDS = 8
+SECONDS = 10
 # Each process has one thread that wakes 20 times a second; the others wake once a second.
 SLEEPER = """
 import sys, threading, time
@@ -58,21 +64,41 @@ def many_threads(processes: int, each: int) -> str:
     return f"| {processes * each} in {processes} | {profile.sources} | {figures} |"
 
 
-def long_run(cores: int, threads: int, seconds: int) -> list[float]:
+def built_samples(threads: int, period_s: float, window_s: float) -> Iterator[list[list[bool]]]:
+    """For each window, whether each thread's samples wait: a fifth do, at random, which packs worst."""
+    chance, count = random.Random(0), round(window_s / period_s)
+    while True:
+        yield [chance.choices((True, False), (1, 4), k=count) for _ in range(threads)]
+
+
+def long_run(cores: int, seconds: int) -> list[float]:
     from nbcpu.diagnosis.diagnose import diagnose
     from nbcpu.model.codec import from_plain, to_plain
+    from nbcpu.recording.ledger import Ledger
+    from nbcpu.recording.perf import Hits
+    from nbcpu.recording.spans import place_in_time
     from nbcpu.views.plots import profile_frame
-    from tests.streams import simulate, team, two_sockets
+    from tests.streams import team, two_sockets, windows
 
-    started = time.process_time()
-    share = min(cores / threads, 1)
-    record = simulate(two_sockets(cores), team(threads, range(cores), work=0.6 * share, spin=0.2 * share), seconds, 0.1)
-    fed = time.process_time()
+    machine, period_s, window_s, fed_s = two_sockets(cores), 0.04, 2.0, 0.0  # as for a large team that works
+    ledger, samples = Ledger(machine, 1, 0.0, 0.01), built_samples(cores, period_s, window_s)
+    gc.freeze()  # as the sampler does
+    for window in windows(machine, team(cores, range(cores), work=0.8, spin=0.2), seconds, window_s=window_s):
+        waits = next(samples)
+        times = [round((window.start + (index + 0.5) * period_s) * 1e9) for index in range(len(waits[0]))]
+        started = time.process_time()
+        for usage, waiting in zip(window.usages, waits, strict=True):
+            (whole,) = usage.spans
+            usage.spans = place_in_time(Hits([], times, [whole.cpu] * len(times), period_s), waiting, whole)
+        ledger.add(window)
+        fed_s += time.process_time() - started
+    record = ledger.profile(seconds, 0.0)
+    record = dataclasses.replace(record, summary=dataclasses.replace(record.summary, spin_method="measured"))
     record = from_plain(type(record), json.loads(json.dumps(to_plain(record))))  # as it travels to the kernel
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     handed = time.process_time()
     size = len(profile_frame(diagnose(record), inline=False).encode())
-    return [(fed - started) / seconds, peak_mb, time.process_time() - handed, size / 1e6]
+    return [fed_s, peak_mb, time.process_time() - handed, size / 1e6]
 
 
 def main() -> None:
@@ -87,17 +113,13 @@ def main() -> None:
     for os.environ["NBCPU_SOURCES"] in ("perf", "procfs"):
         for processes in (3, 32):
             print(many_threads(processes, 16), flush=True)
-    print(
-        "\n| cores | busy threads | run | ledger, of one core | peak memory, MB | diagnosis and drawing, s | view, MB |"
-    )
-    print("|---:|---:|---:|---:|---:|---:|---:|")
-    for cores, threads, seconds in ((128, 128, 360), (128, 128, 3600), (128, 128, 36), (128, 1280, 36)):
-        answer = subprocess.check_output([sys.executable, __file__, str(cores), str(threads), str(seconds)])
-        share, peak_mb, drawn_s, view_mb = json.loads(answer)
-        print(
-            f"| {cores} | {threads} | {seconds} s | {share:.1%} | {peak_mb:.0f} | {drawn_s:.2f} | {view_mb:.2f} |",
-            flush=True,
-        )
+    print("\n| busy cores | run, s | ledger, CPU s | peak memory, MB | diagnosis and drawing, s | view, MB |")
+    print("|---:|---:|---:|---:|---:|---:|")
+    for cores, seconds, repeats in ((128, 36, 5), (1280, 36, 5), (128, 360, 3), (128, 3600, 1)):
+        command = [sys.executable, __file__, str(cores), str(seconds)]
+        runs = [json.loads(subprocess.check_output(command)) for _ in range(repeats)]
+        fed_s, peak_mb, drawn_s, view_mb = map(statistics.median, zip(*runs, strict=True))
+        print(f"| {cores} | {seconds} | {fed_s:.2f} | {peak_mb:.0f} | {drawn_s:.2f} | {view_mb:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
