@@ -12,9 +12,9 @@ from typing import NamedTuple
 from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
 
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 3.0
-_LONGEST_LOOK_S = 0.1  # on average
+_LOOK_CAP_S, _LATE_LOOK_CAP_S = 0.1, 0.25  # on average, whatever they cost: a long run has looks enough
 _FEW_THREADS = 100
-_UNTROUBLED = 0.15  # of CPU time, in the system or in a run queue: less raises no finding
+_UNTROUBLED = 0.2  # of CPU time, in the system or in a run queue: less raises no finding
 _FADE = 1 / 16  # a wake-up's weight in their mean cost
 
 
@@ -54,6 +54,7 @@ class Pace:
 
     def __init__(self, started: float, interval_s: float, cpus: int, has_stack: bool) -> None:
         self._started, self._interval_s, self._cpus, self._has_stack = started, interval_s, cpus, has_stack
+        self._late_cap_s = min(25 * interval_s, _LATE_LOOK_CAP_S)  # perf's rings are checked at the same wake-ups
         self.rhythm = SPARE
         self.look_at = self.tick_at = self.wake_at = started
         self.may_close_at = self.close_at = started + _SHORTEST_WINDOW_S
@@ -77,10 +78,10 @@ class Pace:
 
     def plan(self, now: float, polling: bool) -> None:
         """`polling` is whether the counters must be read at each interval."""
-        rhythm = self.rhythm
-        affordable_s = self._wake_cost_s / rhythm.looks
+        rhythm, age_s = self.rhythm, now - self._started
+        cap_s = max(min(age_s / 10, self._late_cap_s), _LOOK_CAP_S)
         # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
-        look_s = min(max(rhythm.look_s, affordable_s), max((now - self._started) / 3, 0.001), _LONGEST_LOOK_S)
+        look_s = min(max(rhythm.look_s, self._wake_cost_s / rhythm.looks), max(age_s / 3, 0.001), cap_s)
         if now >= self.look_at:
             self.look_at = now + look_s * (0.5 + self._random())
         if not polling:
@@ -88,6 +89,6 @@ class Pace:
         elif now >= self.tick_at:
             tick_s = max(self._interval_s, self._wake_cost_s / rhythm.ticks)
             self.tick_at = max(self.tick_at + tick_s, now + tick_s / 2)
-        self.wake_at = min(self.tick_at, now + 1.5 * _LONGEST_LOOK_S)
+        self.wake_at = min(self.tick_at, now + 1.5 * cap_s)
         if self._has_stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups
             self.wake_at = min(self.wake_at, self.look_at)

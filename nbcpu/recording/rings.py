@@ -16,6 +16,7 @@ _LARGE_TEAM = 32  # where more steady threads than this leave the sampler no CPU
 _MOST_THINNING = 4
 # The share of a window in which a thread must run to count as steady, and to go on counting.
 _STEADY, _STILL_STEADY = 0.85, 0.6
+_SPINNER = 0.6  # of its time; the workers of a well-fed loop spin for up to half
 # A sampled thread restarts a timer at each switch, which took 16 µs in a virtual machine. These cost 1% of a CPU.
 _AFFORDABLE_SWITCHES, _LONGEST_REST_S = 600, 5.0
 
@@ -50,7 +51,7 @@ class Rings:
         """Cheap to ask often: it looks only as often as it must, to say so before a ring overflows."""
         if (now := clock()) < self._check_at:
             return False
-        self._check_at = now + self.fine_s * SAMPLES_IN_RING / 5
+        self._check_at = now + self.fine_s * SAMPLES_IN_RING / 10
         return any(ring.waiting > SAMPLES_IN_RING / 2 for ring in self._rings.values())
 
     def drain(self) -> dict[ThreadCounters, Hits]:
@@ -58,10 +59,10 @@ class Rings:
 
     def set_periods(self, window: Window, spin_shares: Mapping[ThreadCounters, float]) -> None:
         """A thread that works without a break has no edges to place in time: one sample an interval tells all."""
-        steady = set()
-        for thread, ring in self._rings.items():
+        steady, working = set(), window.totals.spin_s < MOSTLY_SPIN * window.totals.busy_s
+        for thread, ring in self._rings.items() if working else ():
             least = _STEADY if ring.period_s == self.fine_s else _STILL_STEADY
-            if thread.window_s > least * window.length_s and spin_shares.get(thread, 1.0) < MOSTLY_SPIN:
+            if thread.window_s > least * window.length_s and spin_shares.get(thread, 1.0) < _SPINNER:
                 steady.add(thread)
         thinning = 1
         while fills(window.cores, self._cpus) and len(steady) > thinning * _LARGE_TEAM and thinning < _MOST_THINNING:

@@ -34,6 +34,7 @@ _X86_POLL = re.compile(
     + rb")",
     re.DOTALL,
 )
+_X86_VECTOR = b"\x62\xc4\xc5"  # how AVX instructions begin
 _X86_LONGEST_LOOP = 112
 
 _ARM_HINTS = {0xD503203F, 0xD503205F, 0xD5033FDF}  # yield, wfe, isb
@@ -60,6 +61,8 @@ def _x86_waits(code: bytes, at: int) -> bool:
         return True
     if code[at - 2 : at] == b"\xf3\x90":
         return True  # `at` is known to begin an instruction, and most samples land right after the slow one
+    if code[at] in _X86_VECTOR:
+        return False  # most samples of numerical work, which need no search
     # A sample belongs to its innermost loop: a loop of work may sit inside one that also waits.
     for _, start, jump, end in sorted(_x86_loops_around(code, at))[:1]:
         return _x86_has_hint(code, start, end) or _x86_polls(code[start:jump])

@@ -53,7 +53,7 @@ def test_each_load_has_its_rhythm(cpus, amounts, rhythm):
 
 def test_a_team_that_works_on_every_cpu_loses_under_half_a_percent():
     wakes, closes = follow(60, 0.00025, 0.003, work=1.8, spin=0.2)
-    assert 550 < len(wakes) < 700
+    assert 330 < len(wakes) < 450
     assert (len(wakes) * 0.00025 + len(closes) * 0.003) / 60 < 0.005
 
 
