@@ -7,6 +7,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nbcpu.model.profile import Line
 from nbcpu.model.threads import is_pool
@@ -17,9 +18,15 @@ from nbcpu.recording.window import Window
 
 _MOST_FRAMES = 200
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-
+_LONG_GAP_S, _CLEAR_STEP = 0.02, 0.4  # between two looks; and between their loads, as a share of the greater
 _KINDS = _CALLERS, _WORKERS, _SPIN, _POOL_WORK = range(4)  # of CPU time; the last is the workers' without the system's
+
+
+class _Look(NamedTuple):
+    at: float
+    sighting: Sighting
+    cores: tuple[float, ...]  # in use at that very moment, by kind
+    counts: bool = True  # as a sample; not where it is carried into a later window
 
 
 @dataclass
@@ -31,12 +38,18 @@ class _Account:
     samples: int = 0
     frames: Counter[Frame] = field(default_factory=Counter)
 
+    def count(self, sighting: Sighting) -> None:
+        self.samples += 1
+        self.without_gil += sighting.without_gil
+        if sighting.innermost and (sighting.innermost in self.frames or len(self.frames) < _MOST_FRAMES):
+            self.frames[sighting.innermost] += 1
+
 
 class LineLedger:
     def __init__(self, bins: Bins, started: float) -> None:
         self._bins, self._started = bins, started
         self._seen: list[tuple[float, Sighting]] = []
-        self._last: Sighting | None = None
+        self._last: _Look | None = None
         self._accounts: dict[int, _Account] = defaultdict(_Account)
         self._unplaced = [0.0, 0.0, 0.0]  # of windows in which no line was seen; it goes to the next that is
         self._placed_until = started
@@ -47,14 +60,17 @@ class LineLedger:
 
     def add(self, window: Window, last: bool) -> None:
         seen, self._seen = self._seen, []
-        rates = self._rates_at([at for at, _ in seen], window)
-        if not seen and last and self._last:
-            seen, rates = [(window.end, self._last)], [[1.0], [1.0], [1.0], [0.0]]
-        if seen:
-            self._place(seen, rates, window.end)
+        cores = self._cores_at([at for at, _ in seen], window)
+        looks = [_Look(at, sighting, in_use) for (at, sighting), in_use in zip(seen, cores, strict=True)]
+        if self._last and not looks and last:
+            looks = [_Look(window.end, self._last.sighting, (1.0, 1.0, 1.0, 0.0))]
+        elif self._last and looks and looks[0].sighting.line not in self._accounts:
+            looks.insert(0, self._last._replace(counts=False))
+        if looks:
+            self._place(looks, self._edges(looks, window))
 
-    def _rates_at(self, times: list[float], window: Window) -> list[list[float]]:
-        """How many cores each kind of time took at those very moments. Also notes the window's totals."""
+    def _cores_at(self, times: list[float], window: Window) -> list[tuple[float, ...]]:
+        """Also notes the window's totals."""
         changes, totals = [[0.0] * (len(times) + 1) for _ in _KINDS], self._unplaced
         for usage in window.usages:
             worker = usage.task.tid is not None and is_pool(usage.task.owner)
@@ -68,31 +84,39 @@ class LineLedger:
                         rate = amount / max(end - start, 1e-9)
                         changes[row][first] += rate
                         changes[row][after] -= rate
-        return [[max(rate, 0.0) for rate in itertools.accumulate(row[:-1])] for row in changes]
+        rows = ([max(rate, 0.0) for rate in itertools.accumulate(row[:-1])] for row in changes)
+        return list(zip(*rows, strict=True))
 
-    def _place(self, seen: list[tuple[float, Sighting]], rates: list[list[float]], end: float) -> None:
-        middles = [(first[0] + second[0]) / 2 for first, second in itertools.pairwise(seen)]
-        edges = [self._placed_until, *(min(max(middle, self._placed_until), end) for middle in middles), end]
+    def _edges(self, looks: list[_Look], window: Window) -> list[float]:
+        """Where each look's stretch of time begins, and where the last one ends."""
+        edges, met = [self._placed_until], {*self._accounts, looks[0].sighting.line}
+        for earlier, later in itertools.pairwise(looks):
+            # Only where a line first begins: between the lines of a loop, the load goes up and down many times.
+            step = None if later.sighting.line in met else _step_in_load(earlier, later, window)
+            met.add(later.sighting.line)
+            edges.append(min(max((earlier.at + later.at) / 2 if step is None else step, edges[-1]), window.end))
+        return [*edges, window.end]
+
+    def _place(self, looks: list[_Look], edges: list[float]) -> None:
         widths = [later - earlier for earlier, later in itertools.pairwise(edges)]
         for kind, total in enumerate(self._unplaced):
-            weights = [width * rate for width, rate in zip(widths, rates[kind], strict=True)]
+            weights = [width * look.cores[kind] for width, look in zip(widths, looks, strict=True)]
             # Work too brief to have been caught in the act is spread by wall time.
             whole = sum(weights)
             scale = min(total / whole, 2.0) if whole else 0.0
             rest = (total - scale * whole) / max(sum(widths), 1e-12)
-            for (_, sighting), weight, width in zip(seen, weights, widths, strict=True):
-                self._accounts[sighting.line].amounts[kind] += weight * scale + width * rest
-        for (_, sighting), start, width, pool_rate in zip(seen, edges, widths, rates[_POOL_WORK], strict=False):
+            for look, weight, width in zip(looks, weights, widths, strict=True):
+                self._accounts[look.sighting.line].amounts[kind] += weight * scale + width * rest
+        for (_, sighting, cores, counts), start, width in zip(looks, edges, widths, strict=False):
             account = self._accounts[sighting.line]
-            account.wall, account.samples = account.wall + width, account.samples + 1
-            account.pool_work += width * pool_rate
-            account.without_gil += sighting.without_gil
-            if sighting.innermost and (sighting.innermost in account.frames or len(account.frames) < _MOST_FRAMES):
-                account.frames[sighting.innermost] += 1
+            account.wall += width
+            account.pool_work += width * cores[_POOL_WORK]
+            if counts:
+                account.count(sighting)
             self.loader_wait_s += width * sighting.awaits_loader
             since = start - self._started
             self._bins.label("line", since, since + width, sighting.line)
-        self._unplaced, self._placed_until, self._last = [0.0, 0.0, 0.0], end, seen[-1][1]
+        self._unplaced, self._placed_until, self._last = [0.0, 0.0, 0.0], edges[-1], looks[-1]
 
     def lines(self) -> tuple[Line, ...]:
         return tuple(
@@ -109,6 +133,21 @@ class LineLedger:
             )
             for number, account in sorted(self._accounts.items())
         )
+
+
+def _step_in_load(earlier: _Look, later: _Look, window: Window) -> float | None:
+    """When the load changed from that of one look to that of the next, going by the CPU time between them."""
+    start, end = max(earlier.at, window.start), later.at
+    before, after = sum(earlier.cores[:_POOL_WORK]), sum(later.cores[:_POOL_WORK])
+    if end - start < _LONG_GAP_S or abs(before - after) < _CLEAR_STEP * max(before, after, 1.0):
+        return None
+    busy_s = sum(
+        span.busy * (min(span.end, end) - max(span.start, start)) / (span.end - span.start)
+        for usage in window.usages
+        for span in usage.spans
+        if max(span.start, start) < min(span.end, end)
+    )
+    return min(max(start + (busy_s - after * (end - start)) / (before - after), start), end)
 
 
 def _busiest(account: _Account) -> str | None:

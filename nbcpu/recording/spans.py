@@ -13,7 +13,9 @@ def place_in_time(hits: Hits, waiting: list[bool], whole: Span) -> list[Span]:
     user_s = whole.work + whole.spin
     if not waiting or user_s <= 0:
         return [whole]
-    each_s = min(user_s / len(waiting), 1.1 * hits.period_s)
+    # Time that no sample shows is best put beside the samples; but a thread that never slept ran in their gaps too.
+    stretch = 1.0 if whole.busy > 0.9 * (whole.end - whole.start) else 1.1
+    each_s = min(user_s / len(waiting), stretch * hits.period_s)
     spans, unseen = _join_like_samples(hits, waiting, each_s, whole), 1 - each_s * len(waiting) / user_s
     rest = whole._replace(work=whole.work * unseen, spin=whole.spin * unseen)
     return spans + _between(spans, rest, hits.period_s / 20)
