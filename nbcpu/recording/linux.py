@@ -5,12 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
-from collections import Counter
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any
 
-from nbcpu.machine import cgroup, procfs
 from nbcpu.machine.affinity import mask_of
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
@@ -25,11 +21,12 @@ from nbcpu.recording.nvml import Gpus
 from nbcpu.recording.perf import how_to_allow
 from nbcpu.recording.settlement import Settlement
 from nbcpu.recording.tree import Tree
+from nbcpu.recording.whole_run import WholeRun
 from nbcpu.recording.window import Span, Task, Usage, Window, clock, fills, unlisted_task
 
 # Of one CPU, on a machine where processes start all the time. The lesser holds while ours fill the CPUs, none new.
 _DISCOVERY_SHARE, _FRUITLESS_DISCOVERY_SHARE = 0.01, 0.001
-_CHECK_S = 0.2
+_CHECK_S = 0.2  # the least time over which the clocks show whether the CPUs are still full
 _MOSTLY_MEASURED = 0.9
 
 
@@ -50,14 +47,12 @@ class LinuxSource:
         self._settlement = Settlement(self._tree.hidden, self._sampling.sampled_s if self._sampling else lambda _: 0.0)
         self._census, self._estimator, self._load = Census(), Estimator(), Load()
         self._gpus: Gpus | None = None
-        self._quota = cgroup.find_quota(Path(f"/proc/{root}"))
+        self._whole_run = WholeRun(self._tree)
         self._arrivals: list[Task] = []
         self._reads: list[float] = []  # when the counters were read in this window
         self._next_discovery = self._measured_s = self._estimated_s = 0.0
         self._in_cell, self._crowded = True, False
         self._checked: tuple[float, float | None] = 0.0, None  # when, and the CPU time by then
-        self._grown_pages = 0
-        self._totals: dict[str, Any] = {}
 
     def begin(self) -> float:
         self._tree.something_was_born()
@@ -65,7 +60,7 @@ class LinuxSource:
         self._tree.read(Depth.THOROUGH)
         self._census.update(self._tree, clock(), thorough=True)
         self._watch_gpus()
-        self._throttling, self._io = self._read_throttling(), self._read_io()
+        self._whole_run.read()
         self._load.read()
         self._tree.set_baseline()
         if self._sampling:
@@ -116,7 +111,8 @@ class LinuxSource:
             window.gpu_shares = self._gpus.read(start, end, tree.processes.keys())
         self._add_usages(window, thorough)
         self._forget_the_ended()
-        self._grown_pages += sum(process.take_growth() for process in tree.processes.values())
+        if self._in_cell:
+            self._whole_run.note_growth()
         window.live_threads = sum(len(process.threads) for process in tree.processes.values())
         if self._sampling and self._in_cell and not thorough:
             self._sampling.adapt(window)
@@ -165,15 +161,7 @@ class LinuxSource:
         self._census.close_waits(self._tree.read_at)
         if self._gpus:
             self._gpus.counting = False
-        self._totals["grown_pages"] = self._grown_pages
-        before, after, io = self._throttling, self._read_throttling(), self._read_io()
-        if before and after:
-            periods = max(after.periods - before.periods, 1)
-            self._totals["throttled_s"] = after.throttled_s - before.throttled_s
-            self._totals["throttled_share"] = (after.throttled_periods - before.throttled_periods) / periods
-        if io and self._io:
-            self._totals["io_bytes"] = sum((io - self._io)[name] for name in ("rchar", "wchar"))
-            self._totals["io_calls"] = sum((io - self._io)[name] for name in ("syscr", "syscw"))
+        self._whole_run.read()
 
     def pools_busy(self) -> bool:
         return any(
@@ -207,7 +195,7 @@ class LinuxSource:
         summary = dataclasses.replace(profile.summary, spin_method="measured" if measured else "estimated")
         return dataclasses.replace(
             profile,
-            summary=dataclasses.replace(summary, **self._totals),
+            summary=self._whole_run.complete(summary),
             threads=with_rpc_workers(profile.threads),
             processes=processes,
             pools=pools,
@@ -236,11 +224,3 @@ class LinuxSource:
     def _watch_gpus(self) -> None:
         if self._gpus is None and self._census.uses_cuda:
             self._gpus = Gpus()
-
-    def _read_throttling(self) -> cgroup.Throttling | None:
-        return cgroup.read_throttling(self._quota) if self._quota else None
-
-    def _read_io(self) -> Counter[str]:
-        """A process's counts include the children that it has waited for."""
-        counters = (procfs.parse_counters(procfs.read(f"/proc/{pid}/io")) for pid in self._tree.processes)
-        return sum(map(Counter, counters), Counter())

@@ -111,11 +111,11 @@ class PortableSource:
 
     def complete(self, profile: Profile) -> Profile:
         processes, pools = describe_processes(profile.machine.host, self._identities, profile.threads)
-        unknown = {"spin_s": None, "tail_spin_s": None, "page_faults": None}
+        threads = (dataclasses.replace(t, spin_s=None, tail_spin_s=None, page_faults=None) for t in profile.threads)
         return dataclasses.replace(
             profile,
             summary=dataclasses.replace(profile.summary, work_s=None, spin_s=None),
-            threads=tuple(dataclasses.replace(thread, **unknown) for thread in profile.threads),  # type: ignore[arg-type]
+            threads=tuple(threads),
             lines=tuple(dataclasses.replace(line, spin_s=None, pool_work_s=None) for line in profile.lines),
             processes=processes,
             pools=pools,
