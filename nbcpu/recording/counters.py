@@ -96,7 +96,7 @@ class ThreadCounters:
     def count_peeks(self) -> float:
         before_s, peeks, self._peeks = self.window_s, self._peeks, []
         for since, now, data in peeks:
-            if self.task.ended is None and (seconds := self._count(procfs.parse_schedstat(data), now)):
+            if seconds := self._count(procfs.parse_schedstat(data), now):
                 self.add_step(since, now, seconds)
         return self.window_s - before_s
 
@@ -108,7 +108,7 @@ class ThreadCounters:
     def _count(self, counts: procfs.Schedstat | None, now: float) -> float:
         last = self._last
         if counts is None or counts.run_ns < last.run_ns:
-            self.task.ended = now
+            self.task.ended = min(self.task.ended or now, now)
             return 0.0
         seconds = (counts.run_ns - last.run_ns) / 1e9
         if counts != last:

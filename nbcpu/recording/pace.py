@@ -82,6 +82,8 @@ class Pace:
         cap_s = max(min(age_s / 10, self._late_cap_s), _LOOK_CAP_S)
         # Early looks are closer, for short cells; the jitter keeps them out of step with the cell's loop.
         look_s = min(max(rhythm.look_s, self._wake_cost_s / rhythm.looks), max(age_s / 3, 0.001), cap_s)
+        if not self._has_stack:
+            look_s = max(look_s, min(SPARE.look_s, age_s))  # it only watches for births
         if now >= self.look_at:
             self.look_at = now + look_s * (0.5 + self._random())
         if not polling:
