@@ -34,7 +34,7 @@ SPARE = Rhythm(0.01)
 SPINNING = Rhythm(0.002)  # short bursts of work set off the spin, and only close looks catch their line
 CROWDED = Rhythm(0.04, 0.5, 0.5, 4, ticks=0.03)
 CROWDED_SPINNING = CROWDED._replace(look_s=0.01)
-SMOOTH = Rhythm(0.04, 2.0, 3.0, 10, looks=0.0015, ticks=0.022, windows=0.005)  # every CPU works: nothing to explain
+SMOOTH = Rhythm(0.04, 2.0, 3.0, 10, looks=0.0015, ticks=0.022)  # every CPU works: nothing to explain
 
 
 def rhythm_for(window: Window, cpus: int) -> Rhythm:
