@@ -64,10 +64,13 @@ class LineLedger:
         looks = [_Look(at, sighting, in_use) for (at, sighting), in_use in zip(seen, cores, strict=True)]
         if self._last and not looks and last:
             looks = [_Look(window.end, self._last.sighting, (1.0, 1.0, 1.0, 0.0))]
-        elif self._last and looks and looks[0].sighting.line not in self._accounts:
+        elif self._last and looks and self._last.at > window.start - _LONG_GAP_S and self._is_new(looks[0]):
             looks.insert(0, self._last._replace(counts=False))
         if looks:
             self._place(looks, self._edges(looks, window))
+
+    def _is_new(self, look: _Look) -> bool:
+        return look.sighting.line not in self._accounts
 
     def _cores_at(self, times: list[float], window: Window) -> list[tuple[float, ...]]:
         """Also notes the window's totals."""

@@ -35,6 +35,11 @@ def test_with_no_step_in_the_load_it_ends_half_way():
     assert found == pytest.approx([1.2, 2.4, 2, 0.8, 1.6, 1])
 
 
+def test_windows_with_no_look_go_to_the_line_that_held_the_gil_through_them():
+    found = lines_of([0, 0.2, 1, 2, 2.2], [], [(0.1, 1), (0.19, 1), (2.1, 2)])
+    assert found == pytest.approx([0.2, 0, 2, 2, 0, 1])
+
+
 def test_the_lines_of_a_loop_get_the_share_of_the_looks_that_met_them():
     busy = [(turn * 0.02, turn * 0.02 + 0.005) for turn in range(450)]
     looks = [(0.0025 + index * 0.045, 2 if index % 4 else 1) for index in range(200)]
