@@ -6,7 +6,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-# A shell starts background jobs with these ignored, as nohup does the last, which the tests' own processes would inherit.
+# A background job or nohup has these ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
