@@ -69,9 +69,11 @@ def profile_verdict(profile: Profile) -> Verdict:
     if summary.cores_used is None:
         return Verdict("note", f"{opening}Too short to judge: rates need at least {seconds(SHORTEST_RATE_S)}.")
     use = "mostly waited" if summary.cores_used < 0.1 else f"kept {_cores(profile)} cores busy"
+    who = "Until then it" if ending else f"The {subject}"
+    if profile.timeline is None and not profile.threads:
+        return Verdict("note", f"{opening}{who} {use}. It could not be diagnosed: only its totals are known.")
     blind = ", but spin cannot be told from work here" if summary.spin_s is None else ""
     if ending or blind:
-        who = "Until then it" if ending else f"The {subject}"
         return Verdict("note", f"{opening}{who} {use}. No problem was found{blind}.")
     return Verdict("ok", f"Healthy: the {subject} {use}, and no problem was found.")
 

@@ -55,6 +55,7 @@ def test_the_sampler_is_killed_or_stopped(kernel, fault, message):
     run = kernel.run(f"%%cpuprofile -o p\n{cell}")
     assert run.results == ["42"]
     assert f"sampler was {message}" in run.text
+    assert ("could not be diagnosed" in " ".join(run.text.split())) == (message == "lost")
     assert kernel.value("p.summary.wall_s") >= 0.2
 
 
