@@ -18,6 +18,7 @@ from nbcpu.recording.window import Window
 
 _MOST_FRAMES = 200
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_UNSAMPLED_END_S = 0.01  # the samples of a long window are coarse, and may stop this short of its end
 _LONG_GAP_S, _CLEAR_STEP = 0.02, 0.4  # between two looks; and between their loads, as a share of the greater
 _KINDS = _CALLERS, _WORKERS, _SPIN, _POOL_WORK = range(4)  # of CPU time; the last is the workers' without the system's
 
@@ -60,7 +61,8 @@ class LineLedger:
 
     def add(self, window: Window, last: bool) -> None:
         seen, self._seen = self._seen, []
-        cores = self._cores_at([at for at, _ in seen], window)
+        latest = window.end - (_UNSAMPLED_END_S if window.length_s > 20 * _UNSAMPLED_END_S else 0.0)
+        cores = self._cores_at([min(at, latest) for at, _ in seen], window)
         looks = [_Look(at, sighting, in_use) for (at, sighting), in_use in zip(seen, cores, strict=True)]
         if self._last and not looks and last:
             looks = [_Look(window.end, self._last.sighting, (1.0, 1.0, 1.0, 0.0))]

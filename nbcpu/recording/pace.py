@@ -63,8 +63,11 @@ class Pace:
         self._random = random.Random().random
 
     def closed(self, window: Window, cost_s: float) -> None:
-        self.rhythm = rhythm = rhythm_for(window, self._cpus)
-        if not rhythm.growth or (window.arrivals and window.start > self._started):  # new threads may be brief
+        # A window that was cut short says little of the next, and new threads may be brief.
+        changed = window.end < self.close_at or (bool(window.arrivals) and window.start > self._started)
+        rhythm = rhythm_for(window, self._cpus)
+        self.rhythm = rhythm = CROWDED if changed and rhythm == SMOOTH else rhythm
+        if changed or not rhythm.growth:
             self._steady_since = window.end
         # The lesser of two, since one dear window is mostly a library that was met for the first time.
         affordable_s = min(cost_s, self._window_cost_s or cost_s / 4) / rhythm.windows

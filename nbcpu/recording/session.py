@@ -56,10 +56,12 @@ class Session:
     def advance(self) -> None:
         """Do whatever is due."""
         now, pace, source = clock(), self._pace, self.source
-        if now >= pace.look_at:
+        closes = now >= pace.close_at or (now >= pace.may_close_at and source.has_news()) or source.must_close()
+        # Where looks are rare, the end of a window needs one, or the last line that was seen would get too much.
+        if now >= pace.look_at or (closes and pace.rhythm.growth):
             self._look(now)
         window = None
-        if now >= pace.close_at or (now >= pace.may_close_at and source.has_news()) or source.must_close():
+        if closes:
             self._add(window := source.close_window())
         elif now >= pace.tick_at:
             self._ticks += 1

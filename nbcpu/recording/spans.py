@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from nbcpu.recording.perf import Hits
 from nbcpu.recording.window import Span
+
+_SHORT_GAP = 3  # periods
+_TRIFLE = 0.05  # a share so small that it is simply spread over the window
 
 
 def place_in_time(hits: Hits, waiting: list[bool], whole: Span) -> list[Span]:
@@ -18,7 +22,7 @@ def place_in_time(hits: Hits, waiting: list[bool], whole: Span) -> list[Span]:
     each_s = min(user_s / len(waiting), stretch * hits.period_s)
     spans, unseen = _join_like_samples(hits, waiting, each_s, whole), 1 - each_s * len(waiting) / user_s
     rest = whole._replace(work=whole.work * unseen, spin=whole.spin * unseen)
-    return spans + _between(spans, rest, hits.period_s / 20)
+    return spans + _between(spans, rest, hits.period_s, whole.busy)
 
 
 def _join_like_samples(hits: Hits, waiting: list[bool], each_s: float, whole: Span) -> list[Span]:
@@ -43,19 +47,33 @@ def _join_like_samples(hits: Hits, waiting: list[bool], each_s: float, whole: Sp
     return spans
 
 
-def _between(spans: list[Span], rest: Span, least_gap_s: float) -> list[Span]:
-    """Place the time that no sample shows, which is mostly the system's, where the samples leave room."""
+def _between(spans: list[Span], rest: Span, period_s: float, busy_s: float) -> list[Span]:
+    """Place the time that no sample shows, which is mostly the system's, where the samples leave room.
+
+    Short gaps fill first, since a long one is more likely sleep.
+    """
     if rest.busy < 1e-9:
         return []
     starts, ends = [rest.start, *(span.end for span in spans)], [*(span.start for span in spans), rest.end]
-    gaps = [gap for gap in zip(starts, ends, [spans[0], *spans], strict=True) if gap[1] - gap[0] > least_gap_s]
-    room_s = sum(end - start for start, end, _ in gaps)
-    # A trifle in much room is not worth a span for each gap.
-    fitted = 0.0 if rest.busy < 0.05 * room_s else min(room_s / rest.busy, 1.0)
-    parts = [(start, end, near.cpu, fitted * (end - start) / room_s) for start, end, near in gaps if fitted]
-    if fitted < 1:
+    gaps = [gap for gap in zip(starts, ends, [spans[0], *spans], strict=True) if gap[1] - gap[0] > period_s / 20]
+    lengths = [end - start for start, end, _ in gaps]
+    level_s = _level(lengths, rest.busy) if rest.busy > _TRIFLE * sum(lengths) else 0.0
+    short_s = _SHORT_GAP * period_s
+    if level_s > short_s and rest.busy - sum(min(length, short_s) for length in lengths) < _TRIFLE * busy_s:
+        level_s = short_s  # by chance, a few more samples than were due fell in user time
+    parts = [(start, end, near.cpu, min(end - start, level_s) / rest.busy) for start, end, near in gaps if level_s]
+    if (left := 1 - sum(part for *_, part in parts)) > 1e-9:
         for cpu, count in Counter(span.cpu for span in spans).items():
-            parts.append((rest.start, rest.end, cpu, (1 - fitted) * count / len(spans)))
+            parts.append((rest.start, rest.end, cpu, left * count / len(spans)))
     return [
         Span(start, end, cpu, rest.work * part, rest.spin * part, rest.system * part) for start, end, cpu, part in parts
     ]
+
+
+def _level(lengths: list[float], seconds: float) -> float:
+    """The most that any gap takes, when all fill alike until they are full or the seconds run out."""
+    for filled, length in enumerate(sorted(lengths)):
+        if length * (len(lengths) - filled) >= seconds:
+            return seconds / (len(lengths) - filled)
+        seconds -= length
+    return math.inf

@@ -78,6 +78,13 @@ def test_new_threads_end_a_steady_spell():
     assert plan.close_at == pytest.approx(9.1)
 
 
+def test_a_window_that_was_cut_short_is_followed_by_a_close_look():
+    plan = Pace(0.0, 0.01, 2, has_stack=True)
+    plan.closed(load(5, 7, work=2), 0.0)
+    plan.closed(load(7, 8, work=1.7), 0.0)
+    assert (plan.rhythm, plan.close_at) == (pace.CROWDED, pytest.approx(8.1))
+
+
 TEAM = """
 import hashlib
 data = bytes(1 << 20)

@@ -48,6 +48,14 @@ def test_system_time_goes_where_samples_are_missing():
     assert [span[:3] for span in spans if span.system > 1e-6] == [pytest.approx((0.40, 0.42, 1))]
 
 
+@pytest.mark.parametrize(("system_s", "in_long_gap_s"), [(0.04, 0.01), (0.08, 0.03), (0.4, 0.37)])
+def test_a_long_gap_is_taken_for_sleep_unless_the_system_time_needs_it(system_s, in_long_gap_s):
+    slots = [slot for slot in range(150) if slot not in (20, 60, 90)]
+    hits = Hits(slots, [5_000_000 + slot * 10_000_000 for slot in slots], [1] * 147, 0.01)
+    spans = place_in_time(hits, [False] * 147, Span(0.0, 2.0, 1, 1.47, 0.0, system_s))
+    assert sum(span.system for span in spans if span.start > 1.4) == pytest.approx(in_long_gap_s)
+
+
 @pytest.mark.parametrize(
     ("threads", "cpus", "running", "spin", "period_ms"),
     [
