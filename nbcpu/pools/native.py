@@ -14,6 +14,7 @@ import threading
 import warnings
 from typing import Any
 
+from nbcpu.machine.elf import symbols
 from nbcpu.machine.memory import AddressSpace, read_mappings
 from nbcpu.machine.syscalls import loaded_libraries
 from nbcpu.model.threads import Ignored, Pool
@@ -151,7 +152,10 @@ class OpenBlas(Native):
         return dataclasses.replace(pool, owner="openmp") if self.controller.threading_layer == "openmp" else pool
 
     def size_at_load(self) -> int | None:
-        seen = [self.ask(f"openblas_{name}num_threads_env") for name in ("", "goto_", "omp_")]
+        seen = [
+            self._seen_at_load(f"openblas_{name}num_threads_env", f"{name or 'openblas_'}num_threads")
+            for name in ("", "goto_", "omp_")
+        ]
         asked = next(filter(None, seen), None)
         return asked if asked and asked <= (os.cpu_count() or 1) else None
 
@@ -159,13 +163,24 @@ class OpenBlas(Native):
         if self.controller.threading_layer != "pthreads":
             return Behaviour()
         name = "OPENBLAS_THREAD_TIMEOUT"
-        asked, actual = count_in(os.environ.get(name)), self.ask("openblas_thread_timeout")
+        asked, actual = count_in(os.environ.get(name)), self._seen_at_load("openblas_thread_timeout", "thread_timeout")
         if actual is None:
             return waiting.openblas_waiting(asked) if asked == count_in(start_environment().get(name)) else Behaviour()
         behaviour = waiting.openblas_waiting(actual)
         if asked and asked != actual:
             return dataclasses.replace(behaviour, ignored=set_too_late(name, str(behaviour.value)))
         return behaviour
+
+    def _seen_at_load(self, function: str, variable: str) -> int | None:
+        """The value that it read from the environment. NumPy's build exports no function for that from 2.5 on."""
+        if (value := self.ask(function)) is not None:
+            return value
+        offset = symbols(self.controller.filepath, "openblas_env_").get(f"openblas_env_{variable}")
+        if offset is None:
+            return None
+        base = ctypes.c_size_t.from_address(self.controller.dynlib._handle).value  # the loader's record begins with it
+        data = AddressSpace(os.getpid()).read(base + offset, 4)
+        return int.from_bytes(data, "little") if data else None
 
 
 class Mkl(Native):

@@ -1,0 +1,39 @@
+"""Find the variables that a shared library does not export, by the symbol table in its file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import re
+import struct
+
+_SECTION = struct.Struct("<4xI16xQQI20x")  # kind, offset, size, and the section with its names
+_SYMBOL = struct.Struct("<I4xQ8x")  # name and address
+_SYMBOL_TABLE = 2
+
+
+@functools.cache
+def symbols(path: str, prefix: str) -> dict[str, int]:
+    """Those whose names begin so, with their addresses from the library's base. Empty for a stripped or odd file."""
+    with (
+        contextlib.suppress(OSError, ValueError, IndexError, struct.error),
+        open(path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        if data[:6] == b"\x7fELF\x02\x01":  # 64 bits, little-endian
+            return _search(data, prefix)
+    return {}
+
+
+def _search(data: mmap.mmap, prefix: str) -> dict[str, int]:
+    first, count = struct.unpack_from("<40xQ12xH", data)
+    sections = list(_SECTION.iter_unpack(data[first : first + count * _SECTION.size]))
+    for kind, offset, size, link in sections:
+        if kind == _SYMBOL_TABLE:
+            _, text_at, text_size, _ = sections[link]
+            matches = re.finditer(re.escape(prefix.encode()) + rb"\w*(?=\0)", data[text_at : text_at + text_size])
+            names = {match.start(): match[0].decode() for match in matches}
+            table = _SYMBOL.iter_unpack(data[offset : offset + size])
+            return {names[name]: address for name, address in table if name in names}
+    return {}
