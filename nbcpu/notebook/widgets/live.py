@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import Any, Protocol
 
@@ -31,6 +32,7 @@ class Live:
         self.shell = shell
         self.jobs = Jobs(shell)
         self._views: list[View] = []
+        self._closed_views = 0
         self._holders: list[CopyHolder] = []  # the one that was used last comes last
         self._library: ipywidgets.HTML | None = None
         shell.events.register("pre_run_cell", self._before_cell)
@@ -46,6 +48,10 @@ class Live:
         self._views.append(view)
         while len(self._views) > _MOST_VIEWS:
             self._views.pop(0).close()
+            self._closed_views += 1
+            # Widgets are cycles, and old ones by now: Python would keep hundreds of them, with their profiles.
+            if self._closed_views % _MOST_VIEWS == 0 and gc.isenabled():
+                gc.collect()
 
     def use_copy(self, holder: CopyHolder) -> None:
         self.forget_copy(holder)
