@@ -115,8 +115,10 @@ def _move_all(change: Change, cpus: Cpus) -> tuple[str, ...]:
     change._masks = thread_masks()
     if not change._masks:
         return ("Could not set the affinity: this system has none.",)
-    set_masks(dict.fromkeys(change._masks, cpus))
-    masks = thread_masks()
+    masks = change._masks
+    for _ in range(3):  # a thread that is born meanwhile has its creator's old mask
+        set_masks(dict.fromkeys(masks, cpus))
+        masks = thread_masks()
     moved = sum(mask == cpus for mask in masks.values())
     if moved == len(masks):
         whose = f"all {moved} threads" if PER_THREAD else "the process"
