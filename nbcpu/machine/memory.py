@@ -51,7 +51,7 @@ class AddressSpace:
         self._memory: int | None = None
 
     def may_have_changed(self) -> bool:
-        """Since the last refresh, going by its name and the size of its code, which are 20 times quicker to read."""
+        """Since the last refresh, going by its name and the size of its code, which are quicker to read."""
         return len(self._code_size) < 3 or self._code_size != self._read_code_size()
 
     def refresh(self) -> None:

@@ -120,7 +120,7 @@ class ThreadCounters:
         return seconds
 
     def _needs_describing(self, depth: Depth, seconds: float) -> bool:
-        """Its name, CPU and ticks cost three times as much to read, and can wait while it does next to nothing."""
+        """Its name, CPU and ticks cost more to read than its run time, and can wait while it does next to nothing."""
         if self.busy and (seconds or self.steps):
             return True
         return self._undescribed_s > 0 if depth is Depth.THOROUGH else self._undescribed_s >= NOISE_S
