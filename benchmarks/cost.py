@@ -50,10 +50,11 @@ Counted = Iterator[Counts]
 def training() -> Callable[[], None]:
     import torch
 
+    torch.set_num_threads(cpus := len(os.sched_getaffinity(0)))  # its default leaves each core's second CPU free
     layers = [torch.nn.Linear(512, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 1024), torch.nn.ReLU()]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(1024, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-    inputs, targets = torch.randn(64 * os.cpu_count(), 512), torch.randint(10, (64 * os.cpu_count(),))
+    inputs, targets = torch.randn(64 * cpus, 512), torch.randint(10, (64 * cpus,))
 
     def step() -> None:
         optimizer.zero_grad()

@@ -76,7 +76,7 @@ def long_run(cores: int, seconds: int) -> list[float]:
     from nbcpu.model.codec import from_plain, to_plain
     from nbcpu.recording.ledger import Ledger
     from nbcpu.recording.perf import Hits
-    from nbcpu.recording.spans import place_in_time
+    from nbcpu.recording.spans import placed
     from nbcpu.views.plots import profile_frame
     from tests.streams import team, two_sockets, windows
 
@@ -87,9 +87,12 @@ def long_run(cores: int, seconds: int) -> list[float]:
         waits = next(samples)
         times = [round((window.start + (index + 0.5) * period_s) * 1e9) for index in range(len(waits[0]))]
         started = time.process_time()
-        for usage, waiting in zip(window.usages, waits, strict=True):
-            (whole,) = usage.spans
-            usage.spans = place_in_time(Hits([], times, [whole.cpu] * len(times), period_s), waiting, whole)
+        for index, (usage, waiting) in enumerate(zip(window.usages, waits, strict=True)):
+            (whole,), share = usage.spans, sum(waiting) / len(waiting)
+            whole = whole._replace(work=whole.busy * (1 - share), spin=whole.busy * share)
+            window.usages[index] = placed(
+                usage.task, Hits([], times, [whole.cpu] * len(times), period_s), waiting, whole
+            )
         ledger.add(window)
         fed_s += time.process_time() - started
     record = ledger.profile(seconds, 0.0)

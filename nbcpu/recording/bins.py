@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from nbcpu.model.timeline import Floats, Series
 
@@ -77,6 +77,28 @@ class Bins:
         if last >= row.blank_from:
             row.blank_from = last + 1
 
+    def cover(self, start: float, end: float, edges: Sequence[float], rate: float) -> list[float]:
+        """The bins from start to end, filled at that rate from the first edge to the second, and so on in pairs."""
+        step_s, (first, last) = self.step_s, self._indexes(start, end)
+        values, each, top = [0.0] * (last + 2 - first), rate * step_s, last + 1 - first
+        places = iter([min(max(edge / step_s - first, 0), top) for edge in edges])
+        for since, until in zip(places, places, strict=True):
+            head, tail = int(since), int(until)
+            if head == tail:
+                values[head] += each * (until - since)
+            else:
+                values[head] += each * (head + 1 - since)
+                values[head + 1 : tail] = [each] * (tail - head - 1)
+                values[tail] = each * (until - tail)
+        return values[:top]
+
+    def add_each(self, key: Hashable, start: float, end: float, values: Iterable[float]) -> None:
+        """One value for each bin from start to end."""
+        row, first, last = self._locate(key, start, end, operator.add)
+        held = slice(first - row.start, last + 1 - row.start)
+        row.values[held] = array("f", map(operator.add, row.values[held], values))
+        row.blank_from = max(row.blank_from, last + 1)
+
     def label(self, key: Hashable, start: float, end: float, value: float) -> None:
         """Give a value to each bin from start to end that has none yet."""
         row, first, last = self._locate(key, start, end, _first_label)
@@ -119,13 +141,14 @@ class Bins:
 
     def _locate(self, key: Hashable, start: float, end: float, merge: Merge) -> tuple[Row, int, int]:
         row = self._rows.get(key) or self._rows.setdefault(key, Row(merge))
-        first = int(start / self.step_s + 1e-6) if start > 0 else 0
-        last = int(end / self.step_s - 1e-6)
-        if last < first:
-            last = first
+        first, last = self._indexes(start, end)
         if first < row.start or last >= row.start + len(row.values):
             row.reach(first, last + _AHEAD)
         return row, first, last
+
+    def _indexes(self, start: float, end: float) -> tuple[int, int]:
+        first, last = int(start / self.step_s + 1e-6) if start > 0 else 0, int(end / self.step_s - 1e-6)
+        return first, last if last > first else first
 
 
 def _first_label(first: float, second: float) -> float:

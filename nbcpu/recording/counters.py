@@ -16,6 +16,8 @@ from nbcpu.recording.window import Span, Task
 
 NOISE_S = 0.001  # less of a process's time than this is not worth a search for its thread, within a window
 _UNEXPLAINED_S = 0.0002  # and less than this, not at its end either
+_LAG_S = 0.005  # a running thread's counters lag by up to a scheduler tick, so polling cannot see a shorter sleep
+_FULL = 0.9  # of a stretch of time
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,16 @@ class ThreadCounters:
         else:
             stat = procfs.parse_stat(self._stat.read(self.active))
             counts = stat and procfs.Schedstat(int((stat.user_ticks + stat.sys_ticks) * TICK_S * 1e9), 0, 0)
-        seconds = self._count(counts, now)
+        if unbroken := bool(self._peeks and counts and self._never_slept(counts, now - self._peeks[0][0])):
+            since, self._peeks = self._peeks[0][0], []
+        peeked_s, seconds = self.count_peeks(), self._count(counts, now)
         if stat or self._needs_describing(depth, seconds):
             self._describe(stat or procfs.parse_stat(self._stat.read(self.busy)))
         if seconds:
             self.add_step(since, now, seconds)
-        return seconds
+        if unbroken:
+            self._join_last_steps()
+        return peeked_s + seconds
 
     def peek(self, since: float, now: float) -> None:
         """Fetch the run time and no more. After a sleep the caches are cold, so parsing is cheaper in a batch."""
@@ -104,6 +110,17 @@ class ThreadCounters:
         self.steps.append(Step(start, end, self.task.cpu, seconds))
         self.window_s += seconds
         self.busy = self.busy or self.window_s > NOISE_S
+
+    def _never_slept(self, counts: procfs.Schedstat, length_s: float) -> bool:
+        """Then the peeks on the way would show nothing but the lag."""
+        ran_s, waited_s = (counts.run_ns - self._last.run_ns) / 1e9, (counts.wait_ns - self._last.wait_ns) / 1e9
+        return ran_s > _FULL * length_s and length_s - ran_s - waited_s < _LAG_S
+
+    def _join_last_steps(self) -> None:
+        if len(self.steps) > 1:
+            (start, end, cpu, seconds), last = self.steps[-2:]
+            if (end, cpu) == (last.start, last.cpu) and _FULL < seconds / (end - start) < 1 / _FULL:
+                self.steps[-2:] = [Step(start, last.end, cpu, seconds + last.seconds)]
 
     def _count(self, counts: procfs.Schedstat | None, now: float) -> float:
         last = self._last

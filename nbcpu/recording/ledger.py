@@ -61,10 +61,10 @@ class Ledger:
         for task in window.arrivals:
             self._accounts[task] = _Account()
         own: dict[int, float] = defaultdict(float)
-        tasks = [self._unlisted if usage.task.tid is None else usage.task for usage in window.usages]
-        for task, usage in zip(tasks, window.usages, strict=True):
+        usages = [(self._unlisted if usage.task.tid is None else usage.task, usage) for usage in window.usages]
+        for task, usage in usages:
             self._add_usage(task, usage, own, tail)
-        self.tracks.add(window, zip(tasks, (usage.spans for usage in window.usages), strict=True), own)
+        self.tracks.add(window, usages, own)
         if not tail:
             self._add_load(window, own)
             self._samples += window.samples
@@ -73,12 +73,10 @@ class Ledger:
             self._fold()
 
     def _add_usage(self, task: Task, usage: Usage, own: dict[int, float], tail: bool) -> None:
-        account = self._accounts[task]
-        work = spin = system = 0.0
-        for _, _, cpu, its_work, its_spin, its_system in usage.spans:
-            work, spin, system = work + its_work, spin + its_spin, system + its_system
-            if cpu is not None:
-                own[cpu] += its_work + its_spin + its_system
+        account, (work, spin, system) = self._accounts[task], usage.amounts
+        for span in usage.spans:
+            if span.cpu is not None:
+                own[span.cpu] += span.busy
         if tail:
             account.tail += work + spin + system
             account.tail_user += work + spin

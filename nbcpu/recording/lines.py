@@ -6,6 +6,7 @@ import bisect
 import itertools
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from nbcpu.model.threads import is_pool
 from nbcpu.recording.bins import Bins
 from nbcpu.recording.code_objects import Frame
 from nbcpu.recording.stack import Sighting
-from nbcpu.recording.window import Window
+from nbcpu.recording.window import Usage, Window
 
 _MOST_FRAMES = 200
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -76,19 +77,17 @@ class LineLedger:
 
     def _cores_at(self, times: list[float], window: Window) -> list[tuple[float, ...]]:
         """Also notes the window's totals."""
-        changes, totals = [[0.0] * (len(times) + 1) for _ in _KINDS], self._unplaced
+        changes = [[0.0] * (len(times) + 1) for _ in _KINDS]
         for usage in window.usages:
             worker = usage.task.tid is not None and is_pool(usage.task.owner)
             kind = _WORKERS if worker else _CALLERS
-            for start, end, _, work, spin, system in usage.spans:
-                totals[kind] += work + system
-                totals[_SPIN] += spin
-                first, after = bisect.bisect_left(times, start), bisect.bisect_right(times, end)
-                if first < after:
-                    for row, amount in ((kind, work + system), (_SPIN, spin), (_POOL_WORK, work * worker)):
-                        rate = amount / max(end - start, 1e-9)
-                        changes[row][first] += rate
-                        changes[row][after] -= rate
+            work, spin, system = usage.amounts
+            self._unplaced[kind] += work + system
+            self._unplaced[_SPIN] += spin
+            for first, after, work, spin, system in _rates_at(times, usage, window.length_s):
+                for row, rate in ((kind, work + system), (_SPIN, spin), (_POOL_WORK, work * worker)):
+                    changes[row][first] += rate
+                    changes[row][after] -= rate
         rows = ([max(rate, 0.0) for rate in itertools.accumulate(row[:-1])] for row in changes)
         return list(zip(*rows, strict=True))
 
@@ -138,6 +137,24 @@ class LineLedger:
             )
             for number, account in sorted(self._accounts.items())
         )
+
+
+def _rates_at(times: list[float], usage: Usage, length_s: float) -> Iterator[tuple[int, int, float, float, float]]:
+    """Ranges of `times`, each with the cores of work, spin and system time that the thread used then."""
+    if usage.spin_edges:
+        (work, spin, system), first = usage.amounts, 0
+        cores = (work + spin + system) / length_s
+        scale = cores / max(work + system, 1e-12)
+        for spins, run in itertools.groupby([bisect.bisect(usage.spin_edges, at) & 1 for at in times]):
+            after = first + len(list(run))
+            yield (first, after, 0.0, cores, 0.0) if spins else (first, after, work * scale, 0.0, system * scale)
+            first = after
+        return
+    for start, end, _, work, spin, system in usage.spans:
+        first, after = bisect.bisect_left(times, start), bisect.bisect_right(times, end)
+        if first < after:
+            span_s = max(end - start, 1e-9)
+            yield first, after, work / span_s, spin / span_s, system / span_s
 
 
 def _step_in_load(earlier: _Look, later: _Look, window: Window) -> float | None:

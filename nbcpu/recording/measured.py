@@ -9,7 +9,7 @@ from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.perf import NO_HITS, Hits
 from nbcpu.recording.places import COMPANY, Place, Places, waiting_among
 from nbcpu.recording.rings import Rings
-from nbcpu.recording.spans import place_in_time
+from nbcpu.recording.spans import placed
 from nbcpu.recording.window import Span, Task, Usage, Window
 
 _MOST_PLACES = 100_000
@@ -51,13 +51,12 @@ class Sampling:
         samples, user_s = mix.total(), thread.window_s - thread.system_s
         self._spin_shares[thread] = share = sum(count for (_, waits), count in mix.items() if waits) / max(samples, 1)
         if thread in self.rings.resting:
-            spans = thread.spans(user_s * share)
+            usage = Usage(thread.task, thread.spans(user_s * share))
         else:
             whole = Span(
                 window.start, window.end, thread.task.cpu, user_s * (1 - share), user_s * share, thread.system_s
             )
-            spans = place_in_time(hits, waiting, whole)
-        usage = Usage(thread.task, spans)
+            usage = placed(thread.task, hits, waiting, whole)
         for (library, waits), count in mix.items():
             (usage.spin_by_library if waits else usage.work_by_library)[library] = user_s * count / samples
         if "libcuda" in usage.spin_by_library:

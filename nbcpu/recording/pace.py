@@ -57,6 +57,9 @@ class Pace:
         self._late_cap_s = min(25 * interval_s, _LATE_LOOK_CAP_S)  # perf's rings are checked at the same wake-ups
         self.rhythm = SPARE
         self.look_at = self.tick_at = self.wake_at = started
+        self.lightly = False  # how that tick reads
+        self.peeks_at: list[float] = []  # light ticks before it, at which nothing else is due
+        self._ticks = self._peeks = 0
         self.may_close_at = self.close_at = started + _SHORTEST_WINDOW_S
         self._steady_since = started
         self._wake_cost_s = self._window_cost_s = 0.0
@@ -77,7 +80,8 @@ class Pace:
         self.close_at = max(self.may_close_at, window.end + steady_s)
 
     def woke(self, cost_s: float) -> None:
-        self._wake_cost_s += (cost_s - self._wake_cost_s) * _FADE
+        """The cost includes the peeks that led up to it."""
+        self._wake_cost_s += (cost_s - (1 + self._peeks) * self._wake_cost_s) * _FADE
 
     def plan(self, now: float, polling: bool) -> None:
         """`polling` is whether the counters must be read at each interval."""
@@ -89,11 +93,22 @@ class Pace:
             look_s = max(look_s, min(SPARE.look_s, age_s))  # it only watches for births
         if now >= self.look_at:
             self.look_at = now + look_s * (0.5 + self._random())
+        self.peeks_at, latest = [], now + 1.5 * cap_s
         if not polling:
-            self.tick_at = self.look_at
+            self.tick_at, self.lightly = self.look_at, False
         elif now >= self.tick_at:
-            tick_s = max(self._interval_s, self._wake_cost_s / rhythm.ticks)
-            self.tick_at = max(self.tick_at + tick_s, now + tick_s / 2)
-        self.wake_at = min(self.tick_at, now + 1.5 * cap_s)
+            self._plan_ticks(now, min(self.look_at, self.close_at, latest))
+        self.wake_at, self._peeks = min(self.tick_at, latest), len(self.peeks_at)
         if self._has_stack and look_s < 0.9 * self._interval_s:  # rarer looks share the ticks' wake-ups
             self.wake_at = min(self.wake_at, self.look_at)
+
+    def _plan_ticks(self, now: float, free_until: float) -> None:
+        tick_s = max(self._interval_s, self._wake_cost_s / self.rhythm.ticks)
+        self.tick_at = max(self.tick_at + tick_s, now + tick_s / 2)
+        while True:
+            self._ticks += 1
+            self.lightly = self._ticks % self.rhythm.full_ticks > 0
+            if not self.lightly or self.tick_at >= free_until:
+                return
+            self.peeks_at.append(self.tick_at)
+            self.tick_at += tick_s

@@ -28,7 +28,7 @@ def record(channel: Channel, request: Message) -> None:
     with contextlib.closing(Session(source, root, machine, interval_s, stack)) as session:
         channel.send({"reads_stack": stack is not None})
         while True:
-            message = channel.receive(session.time_to_wait())
+            message = session.wait(channel.receive)
             if message is None:
                 session.advance()
             elif message["op"] == "stop":

@@ -7,6 +7,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from nbcpu.machine.syscalls import ask_for_prompt_wakeups
 from nbcpu.model.machine import Machine
@@ -18,6 +19,8 @@ from nbcpu.recording.stack import Sighting, StackReader
 from nbcpu.recording.window import Source, Window, clock
 
 LONGEST_TAIL_S = 0.5
+
+News = TypeVar("News")
 
 
 def open_source(name: str, root: int, hidden: Collection[int], machine: Machine, interval_s: float) -> Source:
@@ -40,7 +43,6 @@ class Session:
         self._random = random.Random()
         self._libraries: Counter[str] = Counter()
         self._wants_library = source.name != "perf"
-        self._ticks = 0
         self._tail_s = 0.0
         self._started = self._ended = source.begin()
         self._started_at = time.time() - (clock() - self._started)
@@ -50,8 +52,19 @@ class Session:
         self._pace.plan(self._started, source.ticks_each_interval)
         self._spent_s = time.thread_time()
 
-    def time_to_wait(self) -> float:
-        return max(self._pace.wake_at - clock(), 0.0)
+    def wait(self, receive: Callable[[float], News | None]) -> News | None:
+        """Until it is time to advance. `receive` sleeps that long, unless it has something to return.
+
+        The workload cools the caches between wake-ups, so a peek costs as much as the code that it passes through.
+        """
+        peeks_at = self._pace.peeks_at
+        while peeks_at:
+            if (left_s := peeks_at[0] - clock()) > 0:
+                if (news := receive(left_s)) is not None:
+                    return news
+                self.source.tick(lightly=True)
+            del peeks_at[0]
+        return receive(max(self._pace.wake_at - clock(), 0.0))
 
     def advance(self) -> None:
         """Do whatever is due."""
@@ -64,8 +77,7 @@ class Session:
         if closes:
             self._add(window := source.close_window())
         elif now >= pace.tick_at:
-            self._ticks += 1
-            source.tick(lightly=self._ticks % pace.rhythm.full_ticks > 0)
+            source.tick(pace.lightly)
         before_s, self._spent_s = self._spent_s, time.thread_time()
         if window:
             pace.closed(window, self._spent_s - before_s)

@@ -2,18 +2,65 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
+import re
 from collections import Counter
 
 from nbcpu.recording.perf import Hits
-from nbcpu.recording.window import Span
+from nbcpu.recording.window import Span, Task, Usage
 
 _SHORT_GAP = 3  # periods
 _TRIFLE = 0.05  # a share so small that it is simply spread over the window
+_UNBROKEN = 0.97  # of the window
+_WAITS = re.compile(b"\1+")
+
+
+def placed(task: Task, hits: Hits, waiting: list[bool], whole: Span) -> Usage:
+    """`whole` is all that the thread did in the window."""
+    if waiting and _is_unbroken(hits, whole):
+        return Usage(task, _by_cpu(hits, whole), spin_edges=_spin_edges(hits, waiting, whole))
+    return Usage(task, place_in_time(hits, waiting, whole))
+
+
+def _is_unbroken(hits: Hits, whole: Span) -> bool:
+    """Such threads leave the sampler no CPU, so they must be the cheapest to place."""
+    if whole.busy < _UNBROKEN * (whole.end - whole.start) - hits.period_s / 2:
+        return False
+    times = [whole.start * 1e9, *hits.nanoseconds, whole.end * 1e9]
+    return bool(max(map(operator.sub, times[1:], times)) < (_SHORT_GAP + 1.5) * hits.period_s * 1e9)
+
+
+def _by_cpu(hits: Hits, whole: Span) -> list[Span]:
+    spans, start, index, length_s = [], whole.start, 0, whole.end - whole.start
+    for cpu, stay in itertools.groupby(hits.cpus):
+        index += len(list(stay))
+        end = sum(hits.nanoseconds[index - 1 : index + 1]) / 2e9 if index < len(hits.cpus) else whole.end
+        if (end := min(end, whole.end)) > start:
+            part = (end - start) / length_s
+            spans.append(Span(start, end, cpu, whole.work * part, whole.spin * part, whole.system * part))
+            start = end
+    return spans
+
+
+def _spin_edges(hits: Hits, waiting: list[bool], whole: Span) -> list[float]:
+    """Stretches around the samples that waited, which hold just its spin and do not overlap."""
+    if not whole.spin:
+        return []
+    left_s = (whole.end - whole.start) * whole.spin / whole.busy
+    times, end, each_s = hits.nanoseconds, whole.start, left_s / sum(waiting)
+    edges: list[float] = []
+    for run in _WAITS.finditer(bytes(waiting)):
+        first, after = run.span()
+        length_s = each_s * (after - first)
+        start = min(max((times[first] + times[after - 1]) / 2e9 - length_s / 2, end), whole.end - left_s)
+        end, left_s = start + length_s, left_s - length_s
+        edges += start, end
+    return edges
 
 
 def place_in_time(hits: Hits, waiting: list[bool], whole: Span) -> list[Span]:
-    """`whole` is all that the thread did in the window."""
     user_s = whole.work + whole.spin
     if not waiting or user_s <= 0:
         return [whole]

@@ -80,13 +80,13 @@ class Tree:
             thread.peek(since, self.read_at)
 
     def read(self, depth: Depth) -> None:
-        while self._peeked:
-            process, thread = self._peeked.pop()
-            process.explained_s += thread.count_peeks()
         since, self.read_at = self.read_at, clock()
         for process in self.processes.values():  # parents first, so that no child is counted by both
             if not process.ended:
                 process.read(since, self.read_at, depth)
+        while self._peeked:  # those that were not read just now
+            process, thread = self._peeked.pop()
+            process.explained_s += thread.count_peeks()
 
     def cpu_time(self) -> float | None:
         """A quick running total, to compare within one window. None once a process has ended."""

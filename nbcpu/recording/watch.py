@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -16,7 +17,9 @@ from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
 from nbcpu.pools.survey import settings_of
 from nbcpu.recording.session import Session, open_source
+from nbcpu.recording.window import clock
 
+_STOP_CHECK_S = 0.05
 _FROM_OUTSIDE = (
     "Seen from outside: Python lines are unknown, pool sizes are counted from threads, "
     "and wait policies come from each process's starting environment."
@@ -40,8 +43,7 @@ def watch(
     with contextlib.closing(Session(source, pid, machine, interval_s)) as session:
         if launch:
             launch()
-        while not should_stop() and source.alive():
-            time.sleep(min(session.time_to_wait(), 0.05))
+        while source.alive() and not session.wait(functools.partial(_sleep_unless, should_stop)):
             session.advance()
         session.end_cell()
         profile = session.profile()
@@ -58,6 +60,15 @@ def watch(
         settings=settings_of(pools, tuple(cpus), root.env if root else {}),
         notices=(*profile.notices, _FROM_OUTSIDE),
     )
+
+
+def _sleep_unless(should_stop: Callable[[], bool], seconds: float) -> bool | None:
+    end = clock() + seconds
+    while not should_stop():
+        time.sleep(max(min(end - clock(), _STOP_CHECK_S), 0.0))
+        if clock() >= end:
+            return None
+    return True
 
 
 def check_watchable(pid: int) -> None:

@@ -65,6 +65,16 @@ class Usage:
     switches: int = 0
     work_by_library: dict[str, float] = field(default_factory=dict)
     spin_by_library: dict[str, float] = field(default_factory=dict)
+    # For a thread that ran evenly through the window, in place of a span for each: when its spin began and ended.
+    spin_edges: list[float] = field(default_factory=list)
+
+    @functools.cached_property
+    def amounts(self) -> tuple[float, float, float]:
+        """Its work, spin and system time. Ask only once the spans are complete."""
+        work = spin = system = 0.0
+        for _, _, _, its_work, its_spin, its_system in self.spans:
+            work, spin, system = work + its_work, spin + its_spin, system + its_system
+        return work, spin, system
 
 
 @dataclass
@@ -86,8 +96,7 @@ class Window:
     @functools.cached_property
     def totals(self) -> Totals:
         """Ask only once the usages are complete."""
-        amounts = [span[3:] for usage in self.usages for span in usage.spans]
-        work, spin, system = map(sum, zip((0.0, 0.0, 0.0), *amounts, strict=True))
+        work, spin, system = map(sum, zip((0.0, 0.0, 0.0), *(usage.amounts for usage in self.usages), strict=True))
         return Totals(work + spin + system, spin, system, sum(usage.wait_s for usage in self.usages))
 
     @property

@@ -26,9 +26,9 @@ def follow(seconds, wake_cost_s, window_cost_s, polling=False, cpus=2, **amounts
             plan.closed(load(closes[-1], now, **amounts), window_cost_s)
             closes.append(now)
         else:
-            plan.woke(wake_cost_s)
+            plan.woke(wake_cost_s * (1 + len(plan.peeks_at)))
         plan.plan(now, polling)
-        wakes.append(plan.wake_at)
+        wakes += [*plan.peeks_at, plan.wake_at]
     return wakes, closes
 
 
