@@ -30,7 +30,9 @@ class Steady:
     system: float = 0.0
     wait: float = 0.0
     switches: int = 10  # a second
+    faults: int = 0  # a second
     library: str = "libtorch_cpu"
+    runtime: str = GOMP
 
 
 def team(size, cpus, pid=1, main=None, **shares):
@@ -47,7 +49,7 @@ def windows(machine, threads, seconds, others=0.0, window_s=0.1):
             1000 + index,
             "python",
             thread.owner,
-            GOMP if thread.owner == "openmp" else None,
+            thread.runtime if thread.owner == "openmp" else None,
             mask=thread.mask,
         )
         for index, thread in enumerate(threads)
@@ -66,6 +68,7 @@ def windows(machine, threads, seconds, others=0.0, window_s=0.1):
                     )
                 ],
                 wait_s=thread.wait * window_s,
+                page_faults=round(thread.faults * window_s),
                 switches=round(thread.switches * window_s),
                 work_by_library={thread.library: thread.work * window_s},
             )

@@ -26,6 +26,7 @@ _ENDLESS_SPIN_S = 0.8 * _ENDLESS_TAIL_S  # for each worker, within that tail
 _POLLER = 0.1  # of a thread's time: with less spin it is one of those that sleep
 _YIELDER = 0.3  # of a worker's user time: with more spin, its system time is spin too
 _SLEEPER_SWITCHES = 10_000  # in a CPU second: with more, its system time is that of going to sleep
+_DEAR_FAULT_S = 4e-6  # system time that page faults may explain is not taken for spin
 
 _PASSIVE = {
     "libgomp": "OMP_WAIT_POLICY=PASSIVE",
@@ -64,11 +65,12 @@ class _Spin:
 
 
 def burnt_by(thread: Thread) -> float:
-    """Its spin, with the system time of a worker that waits by calling sched_yield."""
+    """Its spin, with the system time of a worker that waits by calling sched_yield, as libgomp's never do."""
     spin_s = (thread.spin_s or 0.0) - (thread.gpu_wait_s or 0.0)
-    spins = thread.is_worker and spin_s > _YIELDER * (thread.user_s or 0.0)
+    spins = thread.is_worker and "libgomp" not in (thread.runtime or "") and spin_s > _YIELDER * (thread.user_s or 0.0)
     sleeps_rarely = (thread.switches or 0) < _SLEEPER_SWITCHES * (thread.cpu_s or 0.0)
-    return spin_s + (thread.sys_s or 0.0) if spins and sleeps_rarely else spin_s
+    yielding_s = max((thread.sys_s or 0.0) - (thread.page_faults or 0) * _DEAR_FAULT_S, 0.0)
+    return spin_s + yielding_s if spins and sleeps_rarely else spin_s
 
 
 def spin_wait(facts: Facts, contended: bool) -> list[Finding]:

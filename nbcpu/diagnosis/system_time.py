@@ -76,7 +76,7 @@ def _cause(facts: Facts, sys_s: float, faults: int, switches: int) -> str | None
         return "scheduling"
     if facts.profile.sources == "psutil":
         return None
-    if faults * _HUGE_FAULT_S >= sys_s:
+    if faults * _HUGE_FAULT_S >= _MUCH * sys_s:
         return "page-faults"
     workers_s = sum(worker.sys_s or 0.0 for team in facts.working_teams for worker in team.workers)
     return "scheduling" if workers_s >= _MUCH * sys_s else "io"

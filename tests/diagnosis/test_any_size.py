@@ -4,7 +4,7 @@ import pytest
 
 from nbcpu.diagnosis.diagnose import diagnose, diagnose_threads
 from nbcpu.model.threads import ThreadReport
-from tests.streams import Steady, simulate, team, two_sockets
+from tests.streams import GOMP, Steady, simulate, team, two_sockets
 
 pytestmark = pytest.mark.parametrize("n", [8, 64, 128])
 
@@ -60,6 +60,19 @@ def test_four_full_teams_are_one_fault(n):
 def test_one_oversized_pool_in_the_kernel_is_scheduling(n):
     threads = team(2 * n, range(n), work=0.15, spin=0.1, system=0.25, wait=0.4, switches=50_000)
     assert found(simulate(two_sockets(n), threads)) == [("high-sys/scheduling", "problem")]
+
+
+@pytest.mark.parametrize(("runtime", "faults"), [(GOMP, 250_000), (GOMP, 2_500), ("/lib/libiomp5.so", 250_000)])
+def test_the_page_faults_of_workers_that_also_spin_are_not_taken_for_spin(n, runtime, faults):
+    threads = team(n, range(n), work=0.12, spin=0.18, system=0.7, faults=faults, runtime=runtime)
+    record = simulate(two_sockets(n), threads)
+    assert found(record) == [("high-sys/page-faults", "problem")]
+    assert diagnose(record).findings[0].cost_s == pytest.approx(record.summary.sys_s)
+
+
+def test_the_system_time_of_workers_that_yield_is_spin(n):
+    threads = team(n, range(n), main={"work": 1.0}, spin=0.3, system=0.7, runtime="/lib/libiomp5.so")
+    assert found(simulate(two_sockets(n), threads)) == [("spin-wait", "problem")]
 
 
 def test_neighbours_are_blamed_and_not_the_spin_that_they_cause(n):
