@@ -1,12 +1,13 @@
 """How much each profiler slows a workload down, as a Markdown table for each workload.
 
-    python benchmarks/cost.py [--pairs N] [--rival-pairs N] [--only WORKLOAD] [PROFILER ...]
+    python benchmarks/cost.py [--pairs N] [--rival-pairs N] [--seconds S] [--only WORKLOAD] [PROFILER ...]
 
-Each profiler gets a process of its own for each workload. A pair is one run with the profiler and one without, in
-random order and timed from inside, so that starting and reporting are left out. The processes take turns, pair by
-pair, so that the machine's drift reaches all alike. The ratio is the mean of the pairs without the highest and the
-lowest fifth, with a 95% bootstrap interval. The CPU time of a profiler's own process is far less noisy, but leaves
-out interrupts and the caches that it cools.
+Each profiler gets a process of its own for each workload. A pair is one run with the profiler and one without, timed
+from inside, so that starting and reporting are left out. The run without lies in two halves around the other, which
+cancels the machine's drift, and the processes take turns, pair by pair.
+
+The ratio is the mean of the pairs without the highest and the lowest fifth, with a 95% bootstrap interval. The CPU
+time of a profiler's own process is far less noisy, but leaves out interrupts and the caches that it cools.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import os
 import random
 import re
@@ -27,9 +29,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-RUN_S = 2.0
+WARMING_STEPS = 5
 
 
 @dataclass
@@ -179,21 +181,21 @@ def cpu_time(pid: int | None) -> float:
 
 
 def serve(workload: str, profiler: str) -> None:
-    """Run one pair for each line of input."""
+    """Run one pair for each line of input, which holds the seconds that a run should take."""
     step = WORKLOADS[workload]()
-    timed(step, 20)
-    steps = round(RUN_S / timed(step, 20) * 20)
-    for _ in sys.stdin:
-        times = {}
-        for profiled in random.sample([False, True], 2):
-            timed(step, max(steps // 40, 1))
-            with (PROFILERS[profiler] if profiled else nothing)() as counts:
-                before_s = cpu_time(counts.pid)
-                times[profiled] = timed(step, steps)
-                own_s = cpu_time(counts.pid) - before_s
-            if profiled:
-                rate, share = counts.samples and counts.samples / times[True], counts.pid and own_s / times[True]
-        print("pair", json.dumps(Pair(times[True] / times[False], rate, share)), flush=True)
+    print("answer", "null", flush=True)
+    for line in sys.stdin:
+        timed(step, WARMING_STEPS)
+        half = math.ceil(float(line) / 2 / timed(step, WARMING_STEPS) * WARMING_STEPS)
+        plain_s = timed(step, half)
+        with PROFILERS[profiler]() as counts:
+            before_s = cpu_time(counts.pid)
+            profiled_s = timed(step, 2 * half)
+            own_s = cpu_time(counts.pid) - before_s
+        timed(step, WARMING_STEPS)  # the pool has gone to sleep during the report
+        plain_s += timed(step, half)
+        rate, share = counts.samples and counts.samples / profiled_s, counts.pid and own_s / profiled_s
+        print("answer", json.dumps(Pair(profiled_s / plain_s, rate, share)), flush=True)
 
 
 def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[str]:
@@ -206,12 +208,16 @@ def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[
     return subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes)
 
 
-def run_pair(server: subprocess.Popen[str]) -> Pair:
-    print(file=server.stdin, flush=True)
+def answer(server: subprocess.Popen[str]) -> Any:
     for line in server.stdout:
-        if line.startswith("pair "):
-            return Pair(*json.loads(line[5:]))
+        if line.startswith("answer "):
+            return json.loads(line.removeprefix("answer "))
     raise SystemExit(f"this ended early; is the benchmarks extra installed? {server.args}")
+
+
+def run_pair(server: subprocess.Popen[str], seconds: float) -> Pair:
+    print(seconds, file=server.stdin, flush=True)
+    return Pair(*answer(server))
 
 
 def trimmed_mean(values: list[float]) -> float:
@@ -232,6 +238,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", type=int, default=60)
     parser.add_argument("--rival-pairs", type=int, default=10)
+    parser.add_argument("--seconds", type=float, default=2.0, help="of one run")
     parser.add_argument("--only", choices=["training", "Python"], help="just that workload")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("profilers", nargs="*", metavar="PROFILER", help=", ".join(PROFILERS))
@@ -245,14 +252,16 @@ def main() -> None:
         print("|---|---:|---:|---:|---:|---:|")
         names = [name for name in arguments.profilers or PROFILERS if make is training or name != "torch.profiler"]
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            servers, pairs = {}, {name: [] for name in names}
-            for name in names:
-                servers[name] = stack.enter_context(start_server(workload, name, folder))
-                run_pair(servers[name])  # warms it up, alone
+            servers = {name: stack.enter_context(start_server(workload, name, folder)) for name in names}
+            pairs = {name: [] for name in names}
+            for server in servers.values():
+                answer(server)
+            for server in servers.values():
+                run_pair(server, 0.3)  # warms it up, alone
             for turn in range(1, arguments.pairs + 1):
                 for name in random.sample(names, len(names)):
                     if name not in RIVALS or len(pairs[name]) < turn * arguments.rival_pairs / arguments.pairs:
-                        pairs[name].append(run_pair(servers[name]))
+                        pairs[name].append(run_pair(servers[name], arguments.seconds))
             print("\n".join(row(name, pairs[name]) for name in names), flush=True)
 
 
