@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import time
 from collections.abc import Collection
 
@@ -51,7 +50,7 @@ class LinuxSource:
         self._arrivals: list[Task] = []
         self._reads: list[float] = []  # when the counters were read in this window
         self._next_discovery = self._measured_s = self._estimated_s = 0.0
-        self._in_cell, self._crowded = True, False
+        self._in_cell, self._full = True, False
         self._checked: tuple[float, float | None] = 0.0, None  # when, and the CPU time by then
 
     def begin(self) -> float:
@@ -85,7 +84,7 @@ class LinuxSource:
 
     def has_news(self) -> bool:
         now, (then, before_s) = clock(), self._checked
-        if self._arrivals or now < then + _CHECK_S:
+        if self._arrivals or not self._full or now < then + _CHECK_S:
             return bool(self._arrivals)
         self._checked = now, (cpu_s := self._tree.cpu_time())
         if cpu_s is None or before_s is None:
@@ -117,7 +116,7 @@ class LinuxSource:
         if self._sampling and self._in_cell and not thorough:
             self._sampling.adapt(window)
             self.ticks_each_interval = bool(self._sampling.rings.resting)
-        self._arrivals, self._reads, self._crowded = [], [end], fills(window.cores, len(self._machine.allowed))
+        self._arrivals, self._reads, self._full = [], [end], fills(window.cores, len(self._machine.allowed))
         tree.next_window()
         self._checked = end, sum(process.clock_s for process in tree.processes.values())
         return window
@@ -125,7 +124,7 @@ class LinuxSource:
     def _add_usages(self, window: Window, thorough: bool) -> None:
         sampling, gpu = self._sampling, self._gpus.our_share(window.gpu_shares) if self._gpus else 0.0
         unplaced = self._settlement.settle(self._tree.processes.values(), window.start)
-        callers = functools.cache(callers_time)
+        callers_s: dict[ProcessCounters, float] = {}
         for process, thread in self._tree.threads():
             if not thread.window_s:
                 continue
@@ -135,7 +134,9 @@ class LinuxSource:
                 usage = sampling.usage(process, thread, window, gpu)
                 self._measured_s += thread.window_s
             else:
-                usage = self._estimator.usage(process, thread, callers(process))
+                if process not in callers_s:
+                    callers_s[process] = callers_time(process)
+                usage = self._estimator.usage(process, thread, callers_s[process])
                 self._estimated_s += thread.window_s
                 if sampling and thread.task.ended is None and thread.window_s > sampling.rings.fine_s:
                     sampling.rings.make_room()
@@ -218,7 +219,7 @@ class LinuxSource:
         before = time.thread_time()
         self._tree.discover()
         self._census.name_newcomers()
-        share = _FRUITLESS_DISCOVERY_SHARE if self._crowded and not self._arrivals else _DISCOVERY_SHARE
+        share = _FRUITLESS_DISCOVERY_SHARE if self._full and not self._arrivals else _DISCOVERY_SHARE
         self._next_discovery = clock() + min((time.thread_time() - before) / share, 0.25)
 
     def _watch_gpus(self) -> None:

@@ -29,11 +29,10 @@ class Sampling:
         self._places: dict[ProcessCounters, Places] = {}
         self._mixes: dict[object, Mix] = defaultdict(Counter)  # the recent past of each team, or lone thread
         self._latest: dict[ThreadCounters, list[Place]] = {}
-        self._spin_shares: dict[ThreadCounters, float] = {}
 
     def collect(self) -> float | None:
         """Fetch the window's samples. Returns the longest period between them, or None if some were lost."""
-        self._hits, self._spin_shares = self.rings.drain(), {}
+        self._hits = self.rings.drain()
         for places in self._places.values():
             places.may_refresh = True
         if any(hits.overflowed for hits in self._hits.values()):
@@ -49,7 +48,7 @@ class Sampling:
         waiting, mix = self._judge(process, thread, hits, gpu_share) if hits.addresses else ([], None)
         mix = mix or self._mixes[_team_of(thread)]
         samples, user_s = mix.total(), thread.window_s - thread.system_s
-        self._spin_shares[thread] = share = sum(count for (_, waits), count in mix.items() if waits) / max(samples, 1)
+        share = sum(count for (_, waits), count in mix.items() if waits) / max(samples, 1)
         if thread in self.rings.resting:
             usage = Usage(thread.task, thread.spans(user_s * share))
         else:
@@ -66,7 +65,7 @@ class Sampling:
     def adapt(self, window: Window) -> None:
         """Choose how the next window is sampled."""
         self.rings.rest_the_restless(window, self._are_known)
-        self.rings.set_periods(window, self._spin_shares)
+        self.rings.set_periods(window)
 
     def forget(self, process: ProcessCounters, thread: ThreadCounters) -> None:
         self.rings.forget(thread)

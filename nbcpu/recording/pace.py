@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 from typing import NamedTuple
 
-from nbcpu.recording.window import MOSTLY_SPIN, Window, fills
+from nbcpu.recording.window import Window, fills
 
 _SHORTEST_WINDOW_S, _LONGEST_WINDOW_S = 0.1, 3.0
 _LOOK_CAP_S, _LATE_LOOK_CAP_S = 0.1, 0.25  # on average, whatever they cost: a long run has looks enough
@@ -38,10 +38,11 @@ SMOOTH = Rhythm(0.04, 2.0, 3.0, 10, looks=0.0015, ticks=0.022)  # every CPU work
 
 
 def rhythm_for(window: Window, cpus: int) -> Rhythm:
-    busy_s, spin_s, system_s, wait_s = window.totals
-    spins = spin_s > MOSTLY_SPIN * busy_s
+    (busy_s, _, system_s, wait_s), spins = window.totals, window.mostly_spins
     if fills(window.cores, cpus):
         return CROWDED_SPINNING if spins else CROWDED if max(system_s, wait_s) > _UNTROUBLED * busy_s else SMOOTH
+    if not spins and window.crowds(cpus):
+        return CROWDED
     rhythm = SPINNING if spins else ASLEEP if window.cores < 0.05 else SPARE
     if window.live_threads < _FEW_THREADS:
         return rhythm

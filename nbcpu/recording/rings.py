@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from nbcpu.recording.counters import ThreadCounters
 from nbcpu.recording.perf import SAMPLES_IN_RING, Hits, Ring, most_rings
-from nbcpu.recording.window import MOSTLY_SPIN, Window, clock, fills
+from nbcpu.recording.window import Window, clock
 
 _FINE_S, _COARSE_S = 0.002, 0.01
 _OFF_BEAT = 0.973  # keeps a coarse period out of step with the scheduler's tick and with timed loops
@@ -16,7 +16,7 @@ _LARGE_TEAM = 32  # where more steady threads than this leave the sampler no CPU
 _MOST_THINNING = 4
 # The share of a window in which a thread must run to count as steady, and to go on counting.
 _STEADY, _STILL_STEADY = 0.85, 0.6
-_SPINNER = 0.6  # of its time; the workers of a well-fed loop spin for up to half
+_STEADY_IN_A_CROWD = 0.4  # there each sample is dear
 # A sampled thread restarts a timer at each switch, which took 16 µs in a virtual machine. These cost 1% of a CPU.
 _AFFORDABLE_SWITCHES, _LONGEST_REST_S = 600, 5.0
 
@@ -57,15 +57,15 @@ class Rings:
     def drain(self) -> dict[ThreadCounters, Hits]:
         return {thread: ring.drain() for thread, ring in self._rings.items() if thread.active or thread.task.ended}
 
-    def set_periods(self, window: Window, spin_shares: Mapping[ThreadCounters, float]) -> None:
+    def set_periods(self, window: Window) -> None:
         """A thread that works without a break has no edges to place in time: one sample an interval tells all."""
-        steady, working = set(), window.totals.spin_s < MOSTLY_SPIN * window.totals.busy_s
-        for thread, ring in self._rings.items() if working else ():
-            least = _STEADY if ring.period_s == self.fine_s else _STILL_STEADY
-            if thread.window_s > least * window.length_s and spin_shares.get(thread, 1.0) < _SPINNER:
+        steady, crowded = set(), window.crowds(self._cpus)
+        for thread, ring in () if window.mostly_spins else self._rings.items():
+            least = _STEADY_IN_A_CROWD if crowded else _STEADY if ring.period_s == self.fine_s else _STILL_STEADY
+            if thread.window_s > least * window.length_s:
                 steady.add(thread)
         thinning = 1
-        while fills(window.cores, self._cpus) and len(steady) > thinning * _LARGE_TEAM and thinning < _MOST_THINNING:
+        while crowded and len(steady) > thinning * _LARGE_TEAM and thinning < _MOST_THINNING:
             thinning *= 2
         for thread, ring in list(self._rings.items()):
             period_s = self._coarse_s * thinning if thread in steady else self.fine_s

@@ -12,7 +12,8 @@ from nbcpu.model.cpus import Cpus
 from nbcpu.model.profile import Profile
 
 clock = time.perf_counter  # one clock for all processes, and on Linux the one that perf stamps its samples with
-MOSTLY_SPIN = 0.4  # of CPU time: from here on, when and after which line it spins is worth the cost of finding out
+# Of CPU time. The larger a team, the more of its time is the workers', who spin for up to half even when well fed.
+_MOSTLY_SPIN_OF_TWO, _MOSTLY_SPIN_OF_MANY = 0.4, 0.6
 
 
 @dataclass(eq=False)
@@ -102,6 +103,16 @@ class Window:
     @property
     def cores(self) -> float:
         return self.totals.busy_s / self.length_s
+
+    @property
+    def mostly_spins(self) -> bool:
+        """Then it is worth the cost of finding out when, and after which line."""
+        workers = 1 - 1 / max(self.cores, 2)
+        return self.totals.spin_s > min(2 * workers * _MOSTLY_SPIN_OF_TWO, _MOSTLY_SPIN_OF_MANY) * self.totals.busy_s
+
+    def crowds(self, cpus: int) -> bool:
+        """Whether the sampler mostly wakes to find no CPU free, as it does beside a full team that pauses at times."""
+        return fills(max(self.cores, sum(sum(usage.amounts) > self.length_s / 2 for usage in self.usages)), cpus)
 
     def count_reads(self, reads: list[float], interval_s: float) -> None:
         """For a source that polls: `reads` are the times at which it did, from start to end."""

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -59,6 +61,24 @@ def test_a_peak_that_straddles_two_windows_is_kept():
     for window, (start, end) in (((0.0, 0.105), (0.1, 0.105)), ((0.105, 0.2), (0.105, 0.11))):
         ledger.add(Window(*window, [Usage(task, [Span(start, end, cpu, 0.005, 0.0, 0.0) for cpu in range(3)])]))
     assert ledger.profile(0.2, 0.0).timeline.peak.dense(20) == pytest.approx([0] * 10 + [3] + [0] * 9, abs=1e-4)
+
+
+@pytest.mark.parametrize("start", [0.0, 200.0])
+def test_spin_that_is_given_by_its_edges_is_drawn_as_its_spans_would_be(start):
+    """Late in a run the bins have merged."""
+    edges, timelines = [start + at for at in (0.013, 0.05, 0.2, 0.204, 0.206, 0.208, 0.9, 1.0)], []
+    cut = [
+        Span(since, until, 0, *((until - since) * part for part in ((0, 1, 0) if index % 2 else (0.75, 0, 0.25))))
+        for index, (since, until) in enumerate(itertools.pairwise([start, *edges]))
+    ]
+    whole = Span(start, start + 1, 0, *Usage(Task(1, 1, ""), cut).amounts)
+    for spans, spin_edges in ((cut, []), ([whole], edges)):
+        ledger = Ledger(two_sockets(4), 1, 0.0, 0.01)
+        ledger.add(Window(start, start + 1, [Usage(Task(1, tid, ""), spans, spin_edges=spin_edges) for tid in (1, 2)]))
+        timeline = ledger.profile(start + 1, 0.0).timeline
+        rows = timeline.work, timeline.spin, timeline.system, timeline.threads[0].busy, timeline.threads[1].spin
+        timelines.append([value for row in (*rows, timeline.peak) for value in row.dense(timeline.length)])
+    assert timelines[1] == pytest.approx(timelines[0], abs=1e-6)
 
 
 def test_a_tail_that_only_waits_is_all_spin_however_its_system_time_falls():

@@ -45,3 +45,14 @@ def test_the_lines_of_a_loop_get_the_share_of_the_looks_that_met_them():
     looks = [(0.0025 + index * 0.045, 2 if index % 4 else 1) for index in range(200)]
     wall_s, cpu_s, *_ = lines_of([0, 9], busy, looks)
     assert (wall_s, cpu_s) == pytest.approx((2.25, 4.5), rel=0.02)
+
+
+def test_spin_that_is_given_by_its_edges_goes_to_the_line_that_it_fell_in():
+    ledger = LineLedger(Bins(0.01), 0.0)
+    for index in range(20):
+        ledger.see(0.025 + index * 0.05, Sighting(2 if index % 4 == 3 else 1, None, False))
+    edges = [turn * 0.2 + at for turn in range(5) for at in (0.15, 0.2)]
+    worker = Usage(Task(1, 2, "", "openmp"), [Span(0.0, 1.0, 0, 0.75, 0.25, 0.0)], spin_edges=edges)
+    ledger.add(Window(0.0, 1.0, [worker]), last=True)
+    figures = [figure for line in ledger.lines() for figure in (line.cpu_s, line.spin_s, line.pool_work_s)]
+    assert figures == pytest.approx([0.75, 0, 0.75, 0.25, 0.25, 0])

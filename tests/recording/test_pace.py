@@ -43,12 +43,29 @@ def follow(seconds, wake_cost_s, window_cost_s, polling=False, cpus=2, **amounts
         (2, {"work": 1.4, "system": 0.6}, pace.CROWDED),
         (2, {"work": 2, "wait": 2}, pace.CROWDED),
         (1, {"work": 1}, pace.SMOOTH),
+        (16, {"work": 8, "spin": 8}, pace.SMOOTH),
+        (16, {"work": 5, "spin": 11}, pace.CROWDED_SPINNING),
         (128, {"work": 64}, pace.SPARE),
         (128, {"work": 110, "spin": 15}, pace.SMOOTH),
     ],
 )
 def test_each_load_has_its_rhythm(cpus, amounts, rhythm):
     assert rhythm_for(load(0, 1, **amounts), cpus) == rhythm
+
+
+@pytest.mark.parametrize(("threads", "running", "rhythm"), [(16, 0.7, "CROWDED"), (16, 0.3, "SPARE"), (11, 1, "SPARE")])
+def test_a_full_team_that_pauses_is_still_spared(threads, running, rhythm):
+    usages = [Usage(Task(1, cpu, ""), [Span(0, running, cpu, running, 0.0, 0.0)]) for cpu in range(threads)]
+    assert rhythm_for(Window(0, 1, usages), 16) == getattr(pace, rhythm)
+
+
+def test_most_polls_of_a_working_team_are_peeks_that_keep_the_beat():
+    plan = Pace(0.0, 0.01, 2, has_stack=False)
+    plan.closed(load(5, 7, work=2), 0.0)
+    plan.tick_at, plan.look_at = 7, 8
+    plan.plan(7, polling=True)
+    assert [*plan.peeks_at, plan.wake_at] == pytest.approx([7 + index / 100 for index in range(1, 11)])
+    assert not plan.lightly
 
 
 def test_a_team_that_works_on_every_cpu_loses_under_half_a_percent():

@@ -1,5 +1,7 @@
 """From perf's records to spans of time."""
 
+import bisect
+import itertools
 import os
 import struct
 import types
@@ -11,8 +13,8 @@ from hypothesis import strategies as st
 from nbcpu.recording import rings
 from nbcpu.recording.counters import ThreadCounters
 from nbcpu.recording.perf import Hits, parse_records
-from nbcpu.recording.spans import place_in_time
-from nbcpu.recording.window import Span, Usage, Window
+from nbcpu.recording.spans import place_in_time, placed
+from nbcpu.recording.window import Span, Task, Usage, Window
 
 SAMPLE = st.tuples(st.integers(0, 2**64 - 1), st.integers(0, 2**63), st.integers(0, 4095))
 LOST, THROTTLED = struct.pack("IHHQQ", 2, 0, 24, 9, 9), struct.pack("IHHQQQ", 5, 0, 32, 9, 9, 9)
@@ -41,6 +43,30 @@ def test_spans_keep_the_exact_amounts_and_stay_in_the_window(samples, user_s, sy
     assert all(5 - 1e-9 <= span.start < span.end <= 6 + 1e-9 for span in spans)
 
 
+@given(st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=100, max_size=100), st.floats(0, 0.2))
+def test_a_thread_that_never_rests_keeps_its_amounts_and_spins_where_its_samples_waited(samples, system_s):
+    cpus, waiting = map(list, zip(*samples, strict=True))
+    user_s, share = 1 - system_s, sum(waiting) / 100
+    whole = Span(5.0, 6.0, 0, user_s * (1 - share), user_s * share, system_s)
+    times = [5.005 + slot / 100 for slot in range(100)]
+    usage = placed(Task(1, 1, ""), Hits([], [round(at * 1e9) for at in times], cpus, 0.01), waiting, whole)
+    edges = usage.spin_edges
+    assert usage.amounts == pytest.approx(whole[3:])
+    assert sum(span.busy for span in usage.spans if span.cpu) == pytest.approx(sum(cpus) / 100)
+    assert all(later - earlier > -1e-9 for earlier, later in itertools.pairwise([5, *edges, 6]))
+    assert sum(edges[1::2]) - sum(edges[::2]) == pytest.approx(whole.spin)
+    assert not any(bisect.bisect(edges, at) % 2 for at, waits in zip(times, waiting, strict=True) if not waits)
+    if not system_s:
+        assert [bisect.bisect(edges, at) % 2 for at in times] == waiting
+
+
+def test_one_pause_in_a_long_window_is_not_smoothed_over():
+    slots = [slot for slot in range(200) if not 100 <= slot < 105]
+    hits = Hits(slots, [5_000_000 + slot * 10_000_000 for slot in slots], [1] * 195, 0.01)
+    usage = placed(Task(1, 1, ""), hits, [False] * 195, Span(0.0, 2.0, 1, 1.95, 0.0, 0.0))
+    assert [span[:2] for span in usage.spans] == [pytest.approx((0, 1)), pytest.approx((1.05, 2))]
+
+
 def test_system_time_goes_where_samples_are_missing():
     slots = [slot for slot in range(100) if slot not in (40, 41)]
     hits = Hits(slots, [5_000_000 + slot * 10_000_000 for slot in slots], [1] * 98, 0.01)
@@ -62,6 +88,10 @@ def test_a_long_gap_is_taken_for_sleep_unless_the_system_time_needs_it(system_s,
         (2, 2, 1.0, 0.1, 9.73),
         (2, 2, 0.5, 0.1, 2),
         (2, 2, 1.0, 0.9, 2),
+        (16, 16, 1.0, 0.5, 9.73),
+        (16, 16, 1.0, 0.7, 2),
+        (16, 16, 0.7, 0.1, 9.73),
+        (12, 16, 0.7, 0.1, 2),
         (32, 32, 1.0, 0.1, 9.73),
         (64, 64, 1.0, 0.1, 19.46),
         (64, 128, 1.0, 0.1, 10),
@@ -83,5 +113,5 @@ def test_only_steady_work_is_sampled_coarsely(threads, cpus, running, spin, peri
         sampled.attach(thread)
         thread.add_step(0.0, 1.0, running)
     window = Window(0.0, 1.0, [Usage(thread.task, thread.spans(spin * running)) for thread in team])
-    sampled.set_periods(window, dict.fromkeys(team, spin))
+    sampled.set_periods(window)
     assert [periods[thread.tid] * 1000 for thread in team] == pytest.approx([period_ms] * threads)
