@@ -18,24 +18,34 @@ from nbcpu.recording.window import Usage
 _FORK_JOIN = ("openmp", "openblas", "onnxruntime")
 _SLEEPS_OFTEN = 2000  # wake-ups per second of CPU time: such a worker does not spin for long
 _MOST_PROBES = 16  # a tick; the workers of one team behave alike
+_LOOK_S, _ENOUGH_LOOKS = 0.01, 20
 
 
 @dataclass
-class _Probe:
+class Probe:
     slot: int  # where on its stack the outermost frame's return address is
-    looks: float = 0.0
-    waits: float = 0.0
+    looks: int = 0  # in this window
+    waits: int = 0
+    share: float = 0.0  # of its time in barriers, in the last window
+    evidence: float = 0.0  # the looks that this rests on
+
+    def close_window(self, due_looks: float) -> None:
+        """On busy CPUs most looks are skipped, and one of a few proves little. Older looks stand in for those."""
+        older = min(max(min(due_looks, _ENOUGH_LOOKS) - self.looks, 0.01), self.evidence)
+        if evidence := self.looks + older:
+            self.share, self.evidence = (self.waits + older * self.share) / evidence, evidence
+        self.looks = self.waits = 0
 
 
 class Estimator:
     def __init__(self) -> None:
-        self._probes: dict[ThreadCounters, _Probe | None] = {}
+        self._probes: dict[ThreadCounters, Probe | None] = {}
         self._direct: dict[tuple[int, bytes], bool | None] = {}
-        self._turn = 0
+        self._turn, self._stride = 0, 1
 
     def tick(self, running: list[tuple[ProcessCounters, ThreadCounters]]) -> None:
         workers = [pair for pair in running if "libgomp" in (pair[1].task.runtime or "") and pair[1].state == "R"]
-        stride = len(workers) // _MOST_PROBES + 1
+        self._stride = stride = len(workers) // _MOST_PROBES + 1
         self._turn += 1
         for process, thread in workers[self._turn % stride :: stride]:
             if thread not in self._probes:
@@ -48,25 +58,24 @@ class Estimator:
     def usage(self, process: ProcessCounters, thread: ThreadCounters, callers_s: float) -> Usage:
         """`callers_s` is how long the process's threads outside such pools ran, or wanted to."""
         run_s, user_s, spin_s = thread.window_s, thread.window_s - thread.system_s, 0.0
-        probe = self._probes.get(thread)
+        if probe := self._probes.get(thread):
+            probe.close_window(run_s / _LOOK_S / self._stride)
         if thread.task.owner in _FORK_JOIN and thread.switches < _SLEEPS_OFTEN * run_s + 2:
             # A worker that waits for a CPU looks just like one that spins.
-            if probe and probe.looks and thread.wait_s < run_s / 2:
-                spin_s = user_s * probe.waits / probe.looks
+            if probe and probe.evidence and thread.wait_s < run_s / 2:
+                spin_s = user_s * probe.share
             else:
                 spin_s = user_s * max(1 - callers_s / run_s, 0.0)
-        if probe:  # older looks fade, and stand in for a window that has none
-            probe.looks, probe.waits = probe.looks / 100, probe.waits / 100
         return Usage(thread.task, thread.spans(spin_s))
 
     def forget(self, thread: ThreadCounters) -> None:
         self._probes.pop(thread, None)
 
-    def _find_slot(self, process: ProcessCounters, thread: ThreadCounters) -> _Probe | None:
+    def _find_slot(self, process: ProcessCounters, thread: ThreadCounters) -> Probe | None:
         descriptor = descriptor_of(thread.tid)
         for slot, address, code in outer_frames(process.space, descriptor) if descriptor else ():
             if code.path == thread.task.runtime and self._is_direct(process, address.to_bytes(8, "little")) is not None:
-                return _Probe(slot)
+                return Probe(slot)
         return None
 
     def _is_direct(self, process: ProcessCounters, word: bytes) -> bool | None:

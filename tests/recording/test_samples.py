@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from nbcpu.recording import rings
 from nbcpu.recording.counters import ThreadCounters
+from nbcpu.recording.estimated import Probe
 from nbcpu.recording.perf import Hits, parse_records
 from nbcpu.recording.spans import place_in_time, placed
 from nbcpu.recording.window import Span, Task, Usage, Window
@@ -115,3 +116,19 @@ def test_only_steady_work_is_sampled_coarsely(threads, cpus, running, spin, peri
     window = Window(0.0, 1.0, [Usage(thread.task, thread.spans(spin * running)) for thread in team])
     sampled.set_periods(window)
     assert [periods[thread.tid] * 1000 for thread in team] == pytest.approx([period_ms] * threads)
+
+
+@pytest.mark.parametrize(
+    ("looks", "waits", "due", "share"),
+    [(1, 1, 10, 0.1), (2, 1, 200, 0.05), (10, 10, 10, 1), (2, 2, 1.5, 1), (20, 10, 200, 0.5), (0, 0, 10, 0)],
+)
+def test_skipped_looks_at_a_worker_count_as_the_last_windows_did(looks, waits, due, share):
+    probe = Probe(0, looks, waits, share=0.0, evidence=20)
+    probe.close_window(due)
+    assert probe.share == pytest.approx(share, abs=0.01)
+
+
+def test_one_old_look_does_not_outweigh_new_ones():
+    probe = Probe(0, looks=3, waits=3, share=0.0, evidence=1)
+    probe.close_window(30)
+    assert probe.share == 0.75
