@@ -1,6 +1,6 @@
 """How long profiles of each size take to draw, and what they weigh, as a Markdown table.
 
-PYTHONPATH=. python benchmarks/drawing.py
+python benchmarks/drawing.py
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
+from scale import built_run
 
 from nbcpu.model.file import pack
 from nbcpu.model.profile import Profile, Summary
@@ -49,6 +50,7 @@ def main() -> None:
         "128 cores, 512 threads, 205 bins": built.profile(128, 512, 205, processes=32, others=0.8),
         "128 cores, 512 threads, 2048 bins": large,
         "the same, every value random": built.with_noise(large),
+        "an hour on 128 cores": built_run(128, 3600)[0],
     }
     print("| profile | text and picture | page | in Chromium | in a notebook | page size | .nbcpu size |")
     print("|---|---:|---:|---:|---:|---:|---:|")

@@ -5,6 +5,7 @@
 The first is real: processes whose threads mostly sleep, recorded under the usual limits on descriptors and locked
 memory. The second feeds built samples through the sampler's own code to the ledger, each run in a new process, then
 diagnoses and draws the result. Building the samples is not timed, and nor is reading /proc, which a real run adds.
+The sizes take turns, since a shared machine's speed drifts.
 """
 
 from __future__ import annotations
@@ -25,9 +26,12 @@ from pathlib import Path
 
 import psutil
 
+from nbcpu.model.profile import Profile
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 SECONDS = 10
+SIZES, ROUNDS = [(128, 36), (1280, 36), (128, 360), (128, 3600)], 7  # busy cores, and seconds
 # Each process has one thread that wakes 20 times a second; the others wake once a second.
 SLEEPER = """
 import sys, threading, time
@@ -71,13 +75,12 @@ def built_samples(threads: int, period_s: float, window_s: float) -> Iterator[li
         yield [chance.choices((True, False), (1, 4), k=count) for _ in range(threads)]
 
 
-def long_run(cores: int, seconds: int) -> list[float]:
-    from nbcpu.diagnosis.diagnose import diagnose
+def built_run(cores: int, seconds: int) -> tuple[Profile, float]:
+    """The profile, and the CPU time that the ledger took."""
     from nbcpu.model.codec import from_plain, to_plain
     from nbcpu.recording.ledger import Ledger
     from nbcpu.recording.perf import Hits
     from nbcpu.recording.spans import placed
-    from nbcpu.views.plots import profile_frame
     from tests.streams import team, two_sockets, windows
 
     machine, period_s, window_s, fed_s = two_sockets(cores), 0.04, 2.0, 0.0  # as for a large team that works
@@ -97,7 +100,14 @@ def long_run(cores: int, seconds: int) -> list[float]:
         fed_s += time.process_time() - started
     record = ledger.profile(seconds, 0.0)
     record = dataclasses.replace(record, summary=dataclasses.replace(record.summary, spin_method="measured"))
-    record = from_plain(type(record), json.loads(json.dumps(to_plain(record))))  # as it travels to the kernel
+    return from_plain(Profile, json.loads(json.dumps(to_plain(record)))), fed_s  # as it travels to the kernel
+
+
+def long_run(cores: int, seconds: int) -> list[float]:
+    from nbcpu.diagnosis.diagnose import diagnose
+    from nbcpu.views.plots import profile_frame
+
+    record, fed_s = built_run(cores, seconds)
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     handed = time.process_time()
     size = len(profile_frame(diagnose(record), inline=False).encode())
@@ -118,10 +128,11 @@ def main() -> None:
             print(many_threads(processes, 16), flush=True)
     print("\n| busy cores | run, s | ledger, CPU s | peak memory, MB | diagnosis and drawing, s | view, MB |")
     print("|---:|---:|---:|---:|---:|---:|")
-    for cores, seconds, repeats in ((128, 36, 5), (1280, 36, 5), (128, 360, 3), (128, 3600, 1)):
-        command = [sys.executable, __file__, str(cores), str(seconds)]
-        runs = [json.loads(subprocess.check_output(command)) for _ in range(repeats)]
-        fed_s, peak_mb, drawn_s, view_mb = map(statistics.median, zip(*runs, strict=True))
+    runs = {size: [] for size in SIZES}
+    for size in SIZES * ROUNDS:
+        runs[size].append(json.loads(subprocess.check_output([sys.executable, __file__, *map(str, size)])))
+    for (cores, seconds), figures in runs.items():
+        fed_s, peak_mb, drawn_s, view_mb = map(statistics.fmean, zip(*figures, strict=True))
         print(f"| {cores} | {seconds} | {fed_s:.2f} | {peak_mb:.0f} | {drawn_s:.2f} | {view_mb:.2f} |", flush=True)
 
 
