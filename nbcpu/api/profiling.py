@@ -10,7 +10,7 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from nbcpu.api.files import PathName, load_profile, save_profile
@@ -32,6 +32,8 @@ from nbcpu.recording.watch import watch
 from nbcpu.recording.window import clock
 
 __all__ = ["Cell", "Profile", "Recording", "attach", "load", "mark", "profile", "run_command", "shutdown"]
+
+_ENTERING = ("__enter__", "__aenter__")
 
 
 class Profile(Result[records.Profile]):
@@ -90,7 +92,7 @@ class _Block:
         self._interval_s = interval_s
 
     def __enter__(self) -> Profile:
-        code = sys._getframe(1).f_code
+        code = _holder_of_block(sys._getframe(1)).f_code
         cell = Cell(code.co_filename, "".join(linecache.getlines(code.co_filename)), code.co_name)
         self._recording, self._result = Recording(self._interval_s, cell, "block"), _Unfinished()
         self._recording.start()
@@ -102,6 +104,17 @@ class _Block:
         self._result.__class__ = Profile  # type: ignore[assignment]
         if self._recording.recorder.interrupted and error is None:
             raise KeyboardInterrupt
+
+
+def _holder_of_block(frame: FrameType) -> FrameType:
+    """Skips the context managers that enter for it: they are off the stack while the block runs."""
+    while caller := frame.f_back:
+        in_contextlib, called_by_it = (each.f_globals is vars(contextlib) for each in (frame, caller))
+        is_generator_being_entered = called_by_it and caller.f_code.co_name in _ENTERING
+        if not (in_contextlib or is_generator_being_entered or frame.f_code.co_name in _ENTERING):
+            break
+        frame = caller
+    return frame
 
 
 def profile(interval_ms: float = 10) -> _Block:

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import json
 import time
 
@@ -24,6 +26,39 @@ def test_the_result_is_a_profile_of_plain_values(result):
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False)) == result.to_dict()
     assert result.summary.samples == pytest.approx(result.summary.wall_s / 0.02, abs=2)
     assert {line.file for line in result.lines} == {__file__}
+
+
+@contextlib.contextmanager
+def by_generator():
+    with nbcpu.profile() as profile:
+        yield profile
+
+
+class ByClass(contextlib.ExitStack):
+    def __enter__(self):
+        return self.enter_context(by_generator())
+
+
+@pytest.mark.parametrize("wrapper", [nbcpu.profile, by_generator, ByClass])
+def test_lines_are_those_of_the_block_however_it_is_entered(wrapper):
+    with wrapper() as profile:
+        time.sleep(0.2)
+    longest = max(profile.lines, key=lambda line: line.wall_s)
+    assert (longest.source, longest.wall_s) == ("time.sleep(0.2)", pytest.approx(0.2, abs=0.05))
+
+
+def test_lines_are_found_through_an_asynchronous_wrapper():
+    @contextlib.asynccontextmanager
+    async def wrapper():
+        with nbcpu.profile() as profile:
+            yield profile
+
+    async def main():
+        async with wrapper() as profile:
+            time.sleep(0.2)
+        return profile
+
+    assert max(asyncio.run(main()).lines, key=lambda line: line.wall_s).source == "time.sleep(0.2)"
 
 
 def test_marks_label_their_spans(result):
