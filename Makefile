@@ -29,7 +29,7 @@ notebooks: $(VENV)/test.installed
 
 benchmarks: $(VENV)/test.installed
 	$(BIN)/pip install --quiet -e '.[benchmarks]'
-	for table in benchmarks/*.py; do echo; echo $$table; $(BIN)/python $$table || exit; done
+	for table in $$(grep -l __main__ benchmarks/*.py); do echo; echo $$table; $(BIN)/python $$table || exit; done
 
 # The tests drive a real browser and real runtimes, and compile a few lines of C.
 system-packages:

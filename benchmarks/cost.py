@@ -6,8 +6,9 @@ Each profiler gets a process of its own for each workload. A pair is one run wit
 from inside, so that starting and reporting are left out. The run without lies in two halves around the other, which
 cancels the machine's drift, and the processes take turns, pair by pair.
 
-The ratio is the mean of the pairs without the highest and the lowest fifth, with a 95% bootstrap interval. The CPU
-time of a profiler's own process is far less noisy, but leaves out interrupts and the caches that it cools.
+A ratio is the mean of the pairs without the highest and the lowest fifth, with a 95% bootstrap interval. "By the
+yardstick" takes out the machine's changes of speed (see workloads.py), and with them any cost that slows every call
+alike, as tracing does. The CPU time of a profiler's own process leaves out interrupts and the caches that it cools.
 """
 
 from __future__ import annotations
@@ -18,184 +19,46 @@ import json
 import math
 import os
 import random
-import re
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from profilers import PROFILERS, RIVALS, cpu_time
+from workloads import python_loop, timed, training
+
+WORKLOADS = {"training loop on every core": training, "pure Python loop": python_loop}
 WARMING_STEPS = 5
 
 
-@dataclass
-class Counts:
-    samples: int | None = None
-    pid: int | None = None  # of the profiler's own process, if it has one
-
-
 class Pair(NamedTuple):
-    ratio: float
+    by_clock: float
+    by_yardstick: float
     samples_a_second: float | None
+    stacks_a_second: float | None
     own_share: float | None
 
 
-Counted = Iterator[Counts]
-
-
-def training() -> Callable[[], None]:
-    import torch
-
-    torch.set_num_threads(cpus := len(os.sched_getaffinity(0)))  # its default leaves each core's second CPU free
-    layers = [torch.nn.Linear(512, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 1024), torch.nn.ReLU()]
-    model = torch.nn.Sequential(*layers, torch.nn.Linear(1024, 10))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-    inputs, targets = torch.randn(64 * cpus, 512), torch.randint(10, (64 * cpus,))
-
-    def step() -> None:
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
-
-    return step
-
-
-def python_loop() -> Callable[[], None]:
-    def mix(total: int, number: int) -> int:
-        return (total + number) & 255
-
-    def step() -> None:
-        total = 0
-        for number in range(50_000):
-            total = mix(total, number)
-
-    return step
-
-
-@contextlib.contextmanager
-def nothing() -> Counted:
-    yield Counts()
-
-
-@contextlib.contextmanager
-def with_nbcpu() -> Counted:
-    import nbcpu
-    from nbcpu.machine.helpers import helper_pids
-
-    with nbcpu.profile() as profile:
-        yield (counts := Counts(pid=helper_pids()[0]))
-    counts.samples = profile.summary.samples
-
-
-@contextlib.contextmanager
-def with_pyinstrument() -> Counted:
-    import pyinstrument
-
-    with pyinstrument.Profiler(interval=0.01) as profiler:
-        yield (counts := Counts())
-    counts.samples = profiler.last_session.sample_count
-
-
-@contextlib.contextmanager
-def with_py_spy() -> Counted:
-    program = os.path.join(os.path.dirname(sys.executable), "py-spy")
-    command = [program, "record", "--rate", "100", "--format", "raw", "-o", "py-spy.txt", "--pid", str(os.getpid())]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
-        spy.stdout.readline()  # it has attached
-        yield (counts := Counts(pid=spy.pid))
-        spy.send_signal(signal.SIGINT)
-        counts.samples = int(re.findall(r"Samples: (\d+)", spy.stdout.read())[0])
-
-
-@contextlib.contextmanager
-def with_scalene() -> Counted:
-    from scalene import scalene_profiler
-
-    # It reports no count of its own, so count the calls of its sample processor.
-    processor, calls = scalene_profiler.ScaleneCPUProfiler, []
-    process = processor.process_cpu_sample
-    processor.process_cpu_sample = lambda *args, **kwargs: calls.append(None) or process(*args, **kwargs)
-    scalene_profiler.start()
-    yield (counts := Counts())
-    scalene_profiler.stop()
-    processor.process_cpu_sample = process
-    counts.samples = len(calls)
-
-
-@contextlib.contextmanager
-def with_torch_profiler() -> Counted:
-    import torch
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        yield Counts()  # it traces every operator, and takes no samples
-
-
-@contextlib.contextmanager
-def with_psutil_thread() -> Counted:
-    import psutil
-
-    readings, done, process = [], threading.Event(), psutil.Process()
-
-    def poll() -> None:
-        while not done.wait(0.01):
-            readings.append((psutil.cpu_times(percpu=True), process.threads()))
-
-    thread = threading.Thread(target=poll)
-    thread.start()
-    yield (counts := Counts())
-    done.set()
-    thread.join()
-    counts.samples = len(readings)
-
-
-WORKLOADS = {"training loop on every core": training, "pure Python loop": python_loop}
-PROFILERS = {
-    "nothing": nothing,
-    "nbcpu": with_nbcpu,
-    "nbcpu-procfs": with_nbcpu,
-    "pyinstrument": with_pyinstrument,
-    "py-spy": with_py_spy,
-    "scalene": with_scalene,
-    "torch.profiler": with_torch_profiler,
-    "psutil-thread": with_psutil_thread,
-}
-RIVALS = list(PROFILERS)[3:]
-
-
-def timed(step: Callable[[], None], steps: int) -> float:
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    return time.perf_counter() - start
-
-
-def cpu_time(pid: int | None) -> float:
-    files = Path(f"/proc/{pid}/task").glob("*/schedstat") if pid else ()
-    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
-
-
-def serve(workload: str, profiler: str) -> None:
+def serve(name: str, profiler: str) -> None:
     """Run one pair for each line of input, which holds the seconds that a run should take."""
-    step = WORKLOADS[workload]()
+    workload = WORKLOADS[name]()
     print("answer", "null", flush=True)
     for line in sys.stdin:
-        timed(step, WARMING_STEPS)
-        half = math.ceil(float(line) / 2 / timed(step, WARMING_STEPS) * WARMING_STEPS)
-        plain_s = timed(step, half)
+        timed(workload, WARMING_STEPS)
+        half = math.ceil(float(line) / 2 / timed(workload, WARMING_STEPS).wall_s * WARMING_STEPS)
+        before = timed(workload, half)
         with PROFILERS[profiler]() as counts:
-            before_s = cpu_time(counts.pid)
-            profiled_s = timed(step, 2 * half)
-            own_s = cpu_time(counts.pid) - before_s
-        timed(step, WARMING_STEPS)  # the pool has gone to sleep during the report
-        plain_s += timed(step, half)
-        rate, share = counts.samples and counts.samples / profiled_s, counts.pid and own_s / profiled_s
-        print("answer", json.dumps(Pair(profiled_s / plain_s, rate, share)), flush=True)
+            own_s = -cpu_time(counts.pid)
+            profiled = timed(workload, 2 * half)
+            own_s += cpu_time(counts.pid)
+        timed(workload, WARMING_STEPS)  # the pool has gone to sleep during the report
+        after = timed(workload, half)
+        ratio = profiled.steps_s / (before.steps_s + after.steps_s)
+        drift = profiled.yardsticks_s / (before.yardsticks_s + after.yardsticks_s)
+        amounts = counts.samples, counts.stacks, counts.pid and own_s
+        rates = (amount and amount / profiled.wall_s for amount in amounts)
+        print("answer", json.dumps(Pair(ratio, ratio / drift, *rates)), flush=True)
 
 
 def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[str]:
@@ -225,13 +88,17 @@ def trimmed_mean(values: list[float]) -> float:
     return statistics.fmean(sorted(values)[cut : len(values) - cut])
 
 
-def row(profiler: str, pairs: list[Pair]) -> str:
-    ratios, rates, shares = map(list, zip(*pairs, strict=True))
+def with_interval(ratios: list[float]) -> str:
     resampled = sorted(trimmed_mean(random.choices(ratios, k=len(ratios))) for _ in range(2000))
-    ratio = f"{trimmed_mean(ratios):.3f} | {resampled[50]:.3f} to {resampled[-51]:.3f}"
-    rate = "none" if None in rates else f"{statistics.median(rates):.0f}"
-    share = "none" if None in shares else f"{statistics.fmean(shares):.1%}"
-    return f"| {profiler} | {ratio} | {rate} | {share} | {len(pairs)} |"
+    return f"{trimmed_mean(ratios):.3f} ({resampled[50]:.3f} to {resampled[-51]:.3f})"
+
+
+def row(profiler: str, pairs: list[Pair]) -> str:
+    by_clock, by_yardstick, *counted, shares = map(list, zip(*pairs, strict=True))
+    rates = ("none" if None in rates else f"{statistics.median(rates):.0f}" for rates in counted)
+    share = "none" if None in shares else f"{statistics.fmean(shares):.2%}"
+    cells = profiler, with_interval(by_clock), with_interval(by_yardstick), *rates, share, str(len(pairs))
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -248,8 +115,8 @@ def main() -> None:
     for workload, make in WORKLOADS.items():
         if arguments.only and arguments.only not in workload:
             continue
-        print(f"\n| {workload} | time, with over without | interval | samples a second | own process | pairs |")
-        print("|---|---:|---:|---:|---:|---:|")
+        print(f"\n| {workload} | by the clock | by the yardstick | samples/s | stacks/s | own process | pairs |")
+        print("|---|---:|---:|---:|---:|---:|---:|")
         names = [name for name in arguments.profilers or PROFILERS if make is training or name != "torch.profiler"]
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             servers = {name: stack.enter_context(start_server(workload, name, folder)) for name in names}

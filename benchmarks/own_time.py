@@ -13,10 +13,11 @@ import statistics
 import time
 from collections.abc import Callable
 
-from cost import cpu_time, training, with_nbcpu
+from profilers import cpu_time, with_nbcpu
+from workloads import training
 
 
-def own_share(step: Callable[[], None], seconds: float) -> float:
+def own_share(step: Callable[[], object], seconds: float) -> float:
     with with_nbcpu() as counts:
         before_s, started = cpu_time(counts.pid), time.perf_counter()
         while (took_s := time.perf_counter() - started) < seconds:
@@ -25,7 +26,7 @@ def own_share(step: Callable[[], None], seconds: float) -> float:
 
 
 def main() -> None:
-    step = training()
+    step = training().step
     own_share(step, 1)
     print("| cell, s | with perf, of a core | without | runs |")
     print("|---:|---:|---:|---:|")

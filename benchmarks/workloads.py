@@ -1,0 +1,72 @@
+"""The loops that cost.py times, each with a yardstick for the speed of the machine.
+
+A shared machine's speed wanders by more than any cost worth finding. So a fixed, brief piece of the same kind of work
+is timed after each step. The median of a few of those follows the machine, but not the wake-ups and interrupts of a
+sampler, which hit few of them.
+"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+_STEPS_IN_MEDIAN = 9
+
+
+class Workload(NamedTuple):
+    step: Callable[[], object]
+    yardstick: Callable[[], object]
+
+
+class Timing(NamedTuple):
+    steps_s: float
+    yardsticks_s: float  # had each taken the median of its neighbours
+    wall_s: float
+
+
+def training() -> Workload:
+    import torch
+
+    torch.set_num_threads(cpus := len(os.sched_getaffinity(0)))  # its default leaves each core's second CPU free
+    layers = [torch.nn.Linear(512, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 1024), torch.nn.ReLU()]
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(1024, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    inputs, targets = torch.randn(64 * cpus, 512), torch.randint(10, (64 * cpus,))
+    left, right, product = torch.randn(64 * cpus, 512), torch.randn(512, 256), torch.empty(64 * cpus, 256)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+
+    return Workload(step, lambda: torch.mm(left, right, out=product))
+
+
+def python_loop() -> Workload:
+    def mix(total: int, number: int) -> int:
+        return (total + number) & 255
+
+    def step() -> None:
+        total = 0
+        for number in range(50_000):
+            total = mix(total, number)
+
+    return Workload(step, lambda: sum(range(5000)))
+
+
+def timed(workload: Workload, steps: int) -> Timing:
+    (step, yardstick), clock = workload, time.perf_counter
+    steps_s, yardsticks, started = 0.0, [], clock()
+    for _ in range(steps):
+        before = clock()
+        step()
+        between = clock()
+        yardstick()
+        yardsticks.append(clock() - between)
+        steps_s += between - before
+    wall_s = clock() - started
+    groups = (yardsticks[first : first + _STEPS_IN_MEDIAN] for first in range(0, steps, _STEPS_IN_MEDIAN))
+    return Timing(steps_s, sum(statistics.median(group) * len(group) for group in groups), wall_s)
