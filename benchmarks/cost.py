@@ -30,6 +30,8 @@ from workloads import python_loop, timed, training
 
 WORKLOADS = {"training loop on every core": training, "pure Python loop": python_loop}
 WARMING_STEPS = 5
+# Left alone, glibc gives the gradients' memory back for seconds at a time, and their page faults swamp any cost.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": "1000000000", "MALLOC_MMAP_THRESHOLD_": "33000000"}
 
 
 class Pair(NamedTuple):
@@ -66,7 +68,7 @@ def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[
     command = [sys.executable, os.path.abspath(__file__), *arguments]
     if profiler == "scalene":
         command = [sys.executable, "-m", "scalene", "run", "--cpu-only", "--off", command[1], "---", *arguments]
-    env = os.environ | {"NBCPU_SOURCES": "procfs" if profiler == "nbcpu-procfs" else "perf"}
+    env = os.environ | STEADY_HEAP | {"NBCPU_SOURCES": "procfs" if profiler == "nbcpu-procfs" else "perf"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes)
 

@@ -1,12 +1,13 @@
 """The loops that cost.py times, each with a yardstick for the speed of the machine.
 
 A shared machine's speed wanders by more than any cost worth finding. So a fixed, brief piece of the same kind of work
-is timed after each step. The median of a few of those follows the machine, but not the wake-ups and interrupts of a
-sampler, which hit few of them.
+is timed after each step. The median of a few of those follows the machine, but not the wake-ups of a sampler, which
+hit few of them.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
 import time
@@ -35,26 +36,33 @@ def training() -> Workload:
     model = torch.nn.Sequential(*layers, torch.nn.Linear(1024, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
     inputs, targets = torch.randn(64 * cpus, 512), torch.randint(10, (64 * cpus,))
-    left, right, product = torch.randn(64 * cpus, 512), torch.randn(512, 256), torch.empty(64 * cpus, 256)
+    errors, activations = torch.randn(128, 64 * cpus), torch.randn(128, 1024)
+    # In turns, to come from as far away as the model's weights: the neighbours' use of memory is most of the noise.
+    gradients = itertools.cycle(torch.randn(16, 64 * cpus, 1024).unbind())
+    weights = itertools.cycle(torch.randn(16, 2**17 * cpus).unbind())
 
     def step() -> None:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
 
-    return Workload(step, lambda: torch.mm(left, right, out=product))
+    def yardstick() -> None:
+        torch.mm(errors.T, activations, out=next(gradients))
+        next(weights).add_(next(weights), alpha=1e-9)
+
+    return Workload(step, yardstick)
 
 
 def python_loop() -> Workload:
     def mix(total: int, number: int) -> int:
         return (total + number) & 255
 
-    def step() -> None:
+    def loop(numbers: range) -> None:
         total = 0
-        for number in range(50_000):
+        for number in numbers:
             total = mix(total, number)
 
-    return Workload(step, lambda: sum(range(5000)))
+    return Workload(lambda: loop(range(10_000)), lambda: loop(range(1000, 1500)))
 
 
 def timed(workload: Workload, steps: int) -> Timing:
