@@ -13,8 +13,8 @@ from nbcpu.experiments.lab import Lab, Manner
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.recipes import recipe_for
 from nbcpu.experiments.request import TuneRequest
-from nbcpu.experiments.search.confirm import Verdict
-from nbcpu.experiments.search.rows import Row, Table
+from nbcpu.experiments.search.confirm import Verdict, thriftiest
+from nbcpu.experiments.search.rows import CPU_GOAL_TIE, Row, Table
 from nbcpu.experiments.search.search import Search
 from nbcpu.experiments.search.space import BASELINE, Point, Space, named_space, open_space
 from nbcpu.experiments.search.statistics import estimate
@@ -197,7 +197,7 @@ class Tuner:
                 f"With no current value, the baseline has {notices.describe(Settings(params=bench.baseline_params))}."
             )
         if baseline.usable:
-            found += notices.too_short(baseline.wall)
+            found += notices.too_short(baseline.wall) + self._trade_passed_over()
             if self._first and self._request.jobs == 1:
                 found += notices.far_from_first(self._first, baseline.wall)
         elif baseline.status == "error":
@@ -207,3 +207,11 @@ class Tuner:
         elif skipped := sum(row.status == "skipped" for row in rows.values()):
             found.append(f"The budget ended with {skipped} of the combinations untried. Raise --budget.")
         return found
+
+    def _trade_passed_over(self) -> list[str]:
+        baseline = self._table.baseline
+        if self._verdict or self._request.goal == "cpu":
+            return []
+        if not (row := thriftiest(baseline, self._table.usable(), CPU_GOAL_TIE)):
+            return []
+        return notices.cpu_for_time(self._bench.settings(row.point), row.wall / baseline.wall, row.cpu / baseline.cpu)

@@ -77,6 +77,15 @@ def test_the_goal_decides_how_much_time_less_cpu_may_cost(goal, threads):
     assert search(exact(truth), space, goal, budget_s=200)[1].best.point.threads == threads
 
 
+@pytest.mark.parametrize(("slowdown", "fewest", "most"), [(1.02, 95, 100), (1.08, 0, 2)])
+def test_a_large_saving_of_cpu_is_not_lost_to_bad_luck_at_the_edge_of_a_tie(slowdown, fewest, most):
+    def truth(point):
+        return Sample(0.3 * slowdown, 0.05) if point.wait == "passive" else Sample(0.3, 0.3)
+
+    space = named_space(parse_request(wait="default,passive"))
+    assert fewest <= sum(search(SimulatedBench(truth, seed), space)[1] is not None for seed in range(100)) <= most
+
+
 def test_half_the_cpu_is_found_on_a_machine_whose_speed_swings_twofold():
     def swinging(seed):
         rng = random.Random(seed)

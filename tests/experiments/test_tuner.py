@@ -1,6 +1,7 @@
 """Real searches, on cells that sleep, so that the machine's load does not decide them."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -24,6 +25,18 @@ def test_a_parameter_is_varied_and_the_winner_proved(notebook):
     assert all(len(trial["wall_s"]) == len(trial["cpu_s"]) >= 3 for trial in result.trials)
     assert [wall_s >= least for wall_s, least in zip(result.profiled_s, (0.12, 0.03), strict=True)] == [True, True]
     assert notebook.value("[delay, calls]") == [0.12, []]
+
+
+def test_much_less_cpu_for_a_little_more_time_is_offered_and_the_other_goal_takes_it(notebook):
+    notebook.run("import time\nspins = True")
+    cell = """end = time.monotonic() + (0.5 if spins else 0.535)
+while spins and time.monotonic() < end: pass
+time.sleep(max(0, end - time.monotonic()))"""
+    fastest, thriftiest = (notebook.tune(cell, params=["spins=False"], goal=goal) for goal in ("time", "cpu"))
+    assert (fastest.improved, thriftiest.improved) == (False, True)
+    (notice,) = [notice for notice in fastest.notices if "--goal cpu" in notice]
+    assert re.search(r"spins=False.* less CPU time and [678]% more wall time", notice)
+    assert not any("--goal" in notice for notice in thriftiest.notices)
 
 
 def test_each_failure_is_one_row(notebook):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
 
-from nbcpu.experiments.search.rows import CPU_GAIN, CPU_GOAL_TIE, SMALLEST_CPU_GAIN_S, TIE, Row, Table
+from nbcpu.experiments.search.rows import CPU_GAIN, CPU_GOAL_TIE, SMALLEST_CPU_GAIN_S, TIE, Row, Table, tie_for
 from nbcpu.experiments.search.statistics import can_reach, ratio
 from nbcpu.model.tuning import Estimate
 
@@ -60,7 +61,7 @@ def judge(before: Row, after: Row, goal: str, last: bool) -> bool | None:
     if _is_less(before.walls, after.walls, TIE, _SMALLEST_WALL_GAIN_S):
         return True
     speedup, _, at_most = ratio(before.walls, after.walls)
-    tie = 1 / (CPU_GOAL_TIE if goal == "cpu" else TIE)
+    tie = 1 / tie_for(goal)
     # Noise only slows a run down, so where it is large the fastest runs say more than the medians.
     within_noise = last and at_most >= tie and max(speedup, min(before.walls) / min(after.walls)) >= 1 / CPU_GOAL_TIE
     if (speedup >= tie or within_noise) and _saves_cpu(before, after):
@@ -68,6 +69,12 @@ def judge(before: Row, after: Row, goal: str, last: bool) -> bool | None:
     saving = max(ratio(before.cpus, after.cpus)[0], ratio(before.cores, after.cores)[0])
     may_save_cpu = at_most >= tie and saving >= CPU_GAIN
     return None if speedup > TIE or may_save_cpu else False
+
+
+def thriftiest(baseline: Row, rows: Iterable[Row], margin: float) -> Row | None:
+    """Of the rows that clearly save CPU time, and may be within that factor of the baseline's wall time."""
+    near = (row for row in rows if ratio(baseline.walls, row.walls)[2] >= 1 / margin)
+    return min((row for row in near if _saves_cpu(baseline, row)), key=lambda row: row.cpu, default=None)
 
 
 def _saves_cpu(before: Row, after: Row) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from nbcpu.experiments.search.rows import CPU_GOAL_TIE, TIE, Row, Table
+from nbcpu.experiments.search.rows import Row, Table, tie_for
 from nbcpu.experiments.search.space import Point, Space
 
 _WHOLE_GRID = 10  # a grid this small is simply tried
@@ -93,7 +93,7 @@ class Explorer:
         """On a flat curve the same speed is to be had for less CPU: bisect for where the tie ends."""
         if not (points := self._measured()):
             return
-        slowest = min(map(self._wall, points)) * (CPU_GOAL_TIE if self._table.goal == "cpu" else TIE)
+        slowest = min(map(self._wall, points)) * tie_for(self._table.goal)
         point = min((tied for tied in points if self._wall(tied) <= slowest), key=lambda tied: self._row(tied).cpu)
         ladder = self._space.ladders[point.affinity]
         high = ladder.index(point.threads)

@@ -114,8 +114,7 @@ class Table:
     def choose(self, rows: Sequence[Row]) -> Row:
         """The fastest; among ties the least CPU; among ties again the fewest changes."""
         fastest = min(rows, key=lambda row: row.wall)
-        tie = CPU_GOAL_TIE if self.goal == "cpu" else TIE
-        tied = [row for row in rows if self.is_close(row, fastest, tie)]
+        tied = [row for row in rows if self.is_close(row, fastest, tie_for(self.goal))]
         noisy = self.noise() > NOISY
         cpus = {row.point: median(row.cores) * fastest.wall if noisy else row.cpu for row in tied}
         least = min(cpus.values())
@@ -134,6 +133,10 @@ class Table:
             return True
         error = min(spread, _MOST_NOISE) * math.sqrt(1 / len(row.walls) + 1 / len(fastest.walls))
         return row.wall <= fastest.wall * math.exp(2 * error)
+
+
+def tie_for(goal: str) -> float:
+    return CPU_GOAL_TIE if goal == "cpu" else TIE
 
 
 def _typical(times: Sequence[float]) -> float:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nbcpu.experiments.search.confirm import MOST_PAIRS, USUAL_PAIRS, Verdict, confirm
+from nbcpu.experiments.search.confirm import MOST_PAIRS, USUAL_PAIRS, Verdict, confirm, thriftiest
 from nbcpu.experiments.search.explore import Explorer
-from nbcpu.experiments.search.rows import NOISY, Row, Table
+from nbcpu.experiments.search.rows import NOISY, Row, Table, tie_for
 from nbcpu.experiments.search.space import BASELINE, Point, Space
 
 REPEATS = 3
@@ -79,13 +79,20 @@ class Search:
     def _confirm(self) -> Verdict | None:
         rows = [row for row in self._table.usable() if row.status == "ok"]
         for attempt in range(_CONFIRMED):
-            winner = self._table.choose(rows)
-            if winner.point == BASELINE or (attempt and self._table.bench.elapsed_s() >= self._budget_s):
+            winner = self._challenger(rows)
+            if not winner or (attempt and self._table.bench.elapsed_s() >= self._budget_s):
                 break
             if verdict := confirm(self._table, winner, self._budget_s, self._budget_s):
                 return verdict
             rows.remove(winner)
         return None
+
+    def _challenger(self, rows: list[Row]) -> Row | None:
+        table = self._table
+        if (winner := table.choose(rows)).point != BASELINE:
+            return winner
+        # A row that saves much CPU may have missed the tie by bad luck, which new runs will tell.
+        return thriftiest(table.baseline, rows, tie_for(table.goal))
 
     def _measure(self, point: Point) -> None:
         self._table.measure(point, self._budget_s / 2, patient=bool(self._space.named))
