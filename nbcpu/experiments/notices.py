@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from nbcpu.experiments.copying.inputs import Inputs
 from nbcpu.experiments.jobs import Job
 from nbcpu.experiments.messages import Fingerprint, Report
-from nbcpu.experiments.search.rows import CPU_GOAL_TIE, TIE
+from nbcpu.experiments.search.rows import CPU_GOAL_TIE, TIE, Row
 from nbcpu.experiments.trial.clocks import COUNTS_ENDED_CHILDREN
 from nbcpu.model.cpus import format_cpus
 from nbcpu.model.profile import Profile
@@ -107,13 +107,13 @@ def too_short(wall_s: float) -> list[str]:
     return [f"One run takes {wall_s * 1000:.2g} ms, which is too short to time well. Repeat the work in a loop."]
 
 
-def cpu_for_time(settings: Settings, wall_ratio: float, cpu_ratio: float) -> list[str]:
-    """The ratios are a losing row's times over the baseline's."""
-    if not TIE < wall_ratio <= CPU_GOAL_TIE:
+def cpu_for_time(settings: Settings, row: Row, baseline: Row) -> list[str]:
+    """`row` saved CPU time with these settings, and lost."""
+    if not TIE < row.wall / baseline.wall <= CPU_GOAL_TIE:
         return []
     return [
-        f"With {describe(settings)}, a run took {1 - cpu_ratio:.0%} less CPU time and {wall_ratio - 1:.0%} more "
-        "wall time. If that trade suits you, tune again with --goal cpu."
+        f"With {describe(settings)}, a run used {row.cpu:.3g} s of CPU time instead of {baseline.cpu:.3g} s, "
+        f"and took {row.wall / baseline.wall - 1:.0%} longer. If that trade suits you, tune again with --goal cpu."
     ]
 
 

@@ -214,4 +214,4 @@ class Tuner:
             return []
         if not (row := thriftiest(baseline, self._table.usable(), CPU_GOAL_TIE)):
             return []
-        return notices.cpu_for_time(self._bench.settings(row.point), row.wall / baseline.wall, row.cpu / baseline.cpu)
+        return notices.cpu_for_time(self._bench.settings(row.point), row, baseline)

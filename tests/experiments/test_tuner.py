@@ -35,7 +35,10 @@ time.sleep(max(0, end - time.monotonic()))"""
     fastest, thriftiest = (notebook.tune(cell, params=["spins=False"], goal=goal) for goal in ("time", "cpu"))
     assert (fastest.improved, thriftiest.improved) == (False, True)
     (notice,) = [notice for notice in fastest.notices if "--goal cpu" in notice]
-    assert re.search(r"spins=False.* less CPU time and [678]% more wall time", notice)
+    assert re.search(
+        r"spins=False, a run used (0\.0\d+|\S+e-\d+) s of CPU time instead of 0\.[1-5]\d* s, and took [678]% longer",
+        notice,
+    )
     assert not any("--goal" in notice for notice in thriftiest.notices)
 
 
