@@ -32,6 +32,7 @@ class Point:
     filled: bool
     role: str  # baseline, best or empty
     tooltip: list[str]
+    role_below: bool = False
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,13 @@ def _against_threads(title: str, timed: Timed, tuning: Tuning) -> Chart:
     if len(joined) < len(timed):
         legend.append(("line", "hollow", "other settings"))
     title += " against threads" + (", log scale" if scale is not float else "")
-    return Chart(title, legend, x_range, y_range, x_ticks, y_ticks, points, curves, 220)
+    return Chart(title, legend, x_range, y_range, x_ticks, y_ticks, _roles_apart(points), curves, 220)
+
+
+def _roles_apart(points: list[Point]) -> list[Point]:
+    """The lower of the two named points is named beneath, so that the names never meet."""
+    named = sorted((point for point in points if point.role), key=lambda point: point.y)
+    return [dataclasses.replace(point, role_below=len(named) > 1 and point is named[0]) for point in points]
 
 
 def _ideal(first_s: float, fewest: int, most: int, tuning: Tuning, wall: bool) -> list[tuple[float, float]]:

@@ -212,5 +212,5 @@ def _paint_chart(canvas: Canvas, chart: Chart, start: int) -> None:
             canvas.draw.ellipse((x - 8, y - 8, x + 8, y + 8), None, shade("ink"))
             leftwards = x > right - 70
             canvas.text(
-                x + (-12 if leftwards else 12), y + (11 if point.role == "best" else -8), point.role, align=leftwards
+                x + (-12 if leftwards else 12), y + (11 if point.role_below else -8), point.role, align=leftwards
             )

@@ -138,6 +138,15 @@ def test_the_ideal_line_falls_until_the_cores_run_out():
     assert sorted(point.role for point in wall.points if point.role) == ["baseline", "best"]
 
 
+@pytest.mark.parametrize(
+    ("best", "below"), [(Settings(1), [["baseline"], ["best"]]), (Settings(2, "passive"), [[], []])]
+)
+def test_the_names_of_the_baseline_and_the_best_keep_apart(best, below):
+    trials = built.trial(Settings(2), 1.0, 2.0), built.trial(best, 1.02, 1.0)
+    charts = charts_of(built.tuning(trials=trials, baseline=trials[0], best=trials[1]))
+    assert [[point.role for point in chart.points if point.role_below] for chart in charts] == below
+
+
 def test_a_line_joins_only_trials_that_differ_in_threads():
     record = built.tuning(4)
     odd = built.trial(Settings(2, "passive", affinity="0"), 0.3, 0.3)

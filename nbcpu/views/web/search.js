@@ -34,7 +34,7 @@ function chartPanel(chart) {
     glyph(plot, new models.Scatter({...place, size: value(18), fill_color: null, line_color: theme.ink}), one)
     glyph(plot, new models.Text({
       ...place, text: field("role"), text_font: value(FONT),
-      x_offset: value(leftwards ? -12 : 12), y_offset: value(point.role == "best" ? 18 : -3),
+      x_offset: value(leftwards ? -12 : 12), y_offset: value(point.role_below ? 18 : -3),
       text_align: value(leftwards ? "right" : "left"), text_color: theme.ink, text_font_size: value("11px"),
     }), one)
   }
