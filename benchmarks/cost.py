@@ -25,6 +25,7 @@ import sys
 import tempfile
 from typing import Any, NamedTuple
 
+import psutil
 from profilers import PROFILERS, RIVALS, cpu_time
 from workloads import python_loop, timed, training
 
@@ -103,6 +104,14 @@ def row(profiler: str, pairs: list[Pair]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def stolen_share(before: Any, after: Any) -> str:
+    """Where a virtual machine's host is short of CPUs, even an idle one is not free to wake."""
+    if not hasattr(after, "steal"):
+        return "an unknown share"
+    stolen, user, system = (getattr(after, name) - getattr(before, name) for name in ("steal", "user", "system"))
+    return f"{stolen / (stolen + user + system):.1%}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", type=int, default=60)
@@ -127,11 +136,13 @@ def main() -> None:
                 answer(server)
             for server in servers.values():
                 run_pair(server, 0.3)  # warms it up, alone
+            before = psutil.cpu_times()
             for turn in range(1, arguments.pairs + 1):
                 for name in random.sample(names, len(names)):
                     if name not in RIVALS or len(pairs[name]) < turn * arguments.rival_pairs / arguments.pairs:
                         pairs[name].append(run_pair(servers[name], arguments.seconds))
-            print("\n".join(row(name, pairs[name]) for name in names), flush=True)
+            print("\n".join(row(name, pairs[name]) for name in names))
+            print(f"\nThe host stole {stolen_share(before, psutil.cpu_times())} of the CPU time.", flush=True)
 
 
 if __name__ == "__main__":
