@@ -21,3 +21,4 @@ while going:
     optimizer.step()
     dist.broadcast(going.fill_(time.monotonic() < end), 0)
 dist.destroy_process_group()
+os._exit(0)  # gloo's threads live on, and now and then abort the interpreter's shutdown
