@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo lab test lint notebooks benchmarks system-packages
+.PHONY: demo lab check test lint notebooks benchmarks system-packages
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python notebooks/run.py --demo build/tour.html
@@ -13,9 +13,14 @@ demo: $(VENV)/demo.installed
 lab: $(VENV)/demo.installed
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
-# Many tests measure real CPU use, which a moment of other load can spoil, so a failure is tried twice more.
-test: lint system-packages
-	$(BIN)/pytest --reruns 2 $(TESTS)
+# Lint, types and the exact tests, which use only built or replayed data.
+check: lint
+	$(BIN)/pytest -n auto -m 'not live and not cpu'
+
+# Only the tests that measure real CPU use run alone and are retried. The summary names those that needed it.
+test: check system-packages
+	$(BIN)/pytest -n auto --dist loadfile -m 'live and not cpu'
+	$(BIN)/pytest --reruns 2 -m cpu
 
 lint: $(VENV)/test.installed
 	$(BIN)/ruff check .
@@ -43,5 +48,5 @@ $(VENV)/demo.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/test.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(TORCH) $(if $(TORCH),opacus) -e '.[test]'
+	$(BIN)/pip install --quiet $(TORCH) $(if $(TORCH),opacus transformers accelerate) -e '.[test]'
 	touch $@

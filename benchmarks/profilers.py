@@ -54,7 +54,7 @@ def with_burner() -> Counted:
 @contextlib.contextmanager
 def with_nbcpu() -> Counted:
     import nbcpu
-    from nbcpu.machine.helpers import helper_pids
+    from nbcpu.system.helpers import helper_pids
 
     with nbcpu.profile() as profile:
         yield (counts := Counts(pid=helper_pids()[0]))

@@ -14,8 +14,8 @@ import torch
 
 from nbcpu.api.rerun import CellCopy
 from nbcpu.experiments.processes.workers import IDLE_S
-from nbcpu.machine.helpers import helper_pids
 from nbcpu.model.settings import Settings
+from nbcpu.system.helpers import helper_pids
 
 CELL = """print(time.perf_counter())
 for _ in range(20):

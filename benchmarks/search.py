@@ -15,8 +15,8 @@ from nbcpu.api.rerun import CellCopy
 from nbcpu.api.tuning import parse_request
 from nbcpu.experiments.search.rows import Table
 from nbcpu.experiments.search.space import BASELINE
-from nbcpu.machine.describe import describe_machine
 from nbcpu.model.settings import WAIT_POLICIES
+from nbcpu.system.describe import describe_machine
 from tests.experiments.simulated import SimulatedBench, default_space, random_workload, search
 
 WITHIN = 1.05

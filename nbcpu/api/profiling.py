@@ -16,8 +16,6 @@ from typing import Any
 from nbcpu.api.files import PathName, load_profile, save_profile
 from nbcpu.api.result import Result
 from nbcpu.diagnosis.diagnose import diagnose
-from nbcpu.machine.affinity import resolve
-from nbcpu.machine.describe import describe_machine
 from nbcpu.model import profile as records
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.errors import NbcpuError
@@ -25,11 +23,13 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings, parse_interval
 from nbcpu.model.threads import Pool, Thread
-from nbcpu.pools.variables import apply_environment, environment_for
 from nbcpu.recording import marks
 from nbcpu.recording.recorder import Cell, Recorder, shutdown
 from nbcpu.recording.watch import watch
 from nbcpu.recording.window import clock
+from nbcpu.runtimes.variables import apply_environment, environment_for
+from nbcpu.system.affinity import resolve
+from nbcpu.system.describe import describe_machine
 
 __all__ = ["Cell", "Profile", "Recording", "attach", "load", "mark", "profile", "run_command", "shutdown"]
 

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from nbcpu.api.result import Result
-from nbcpu.machine.affinity import allowed_cpus, resolve
-from nbcpu.machine.describe import describe_machine
 from nbcpu.model.threads import Pool, Thread, ThreadReport
-from nbcpu.pools.variables import start_environment
+from nbcpu.runtimes.variables import start_environment
+from nbcpu.system.affinity import allowed_cpus, resolve
+from nbcpu.system.describe import describe_machine
 
 if TYPE_CHECKING:
     from nbcpu.model.cpus import Cpus
     from nbcpu.model.findings import Finding
     from nbcpu.model.machine import Machine
-    from nbcpu.pools.control import Change
+    from nbcpu.runtimes.control import Change
 
 _changes: list[Change] = []
 
@@ -35,7 +35,7 @@ def threads(check: bool = False) -> Threads:
     """What `%threads` shows. With `check`, also test whether a heavy product reaches every allowed core."""
     from nbcpu.api.check import with_check
     from nbcpu.diagnosis.diagnose import diagnose_threads
-    from nbcpu.pools.snapshot import take_snapshot
+    from nbcpu.runtimes.snapshot import take_snapshot
 
     report = diagnose_threads(take_snapshot())
     return Threads(with_check(report) if check else report)
@@ -73,7 +73,7 @@ def resolve_affinity(spec: str) -> Cpus:
 
 
 def _apply(threads: int | None, affinity: str | None) -> Change:
-    from nbcpu.pools.control import apply_live
+    from nbcpu.runtimes.control import apply_live
 
     return apply_live(threads, resolve_affinity(affinity) if affinity else None)
 

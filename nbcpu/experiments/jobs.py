@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nbcpu.experiments.room import visible_gpus
-from nbcpu.machine.affinity import resolve
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings
-from nbcpu.pools.variables import Changes, apply_environment, environment_for
+from nbcpu.runtimes.variables import Changes, apply_environment, environment_for
+from nbcpu.system.affinity import resolve
 
 SPLIT = "split"  # the affinity under which each job has its own share of the CPUs
 

@@ -6,13 +6,13 @@ import os
 from collections.abc import Collection, Sequence
 
 from nbcpu.experiments.jobs import SPLIT, Job, jobs_for
-from nbcpu.machine.affinity import thread_masks
-from nbcpu.machine.describe import describe_machine
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import JobRecipe, Recipe
-from nbcpu.pools.survey import describe_pools
-from nbcpu.pools.variables import start_environment
+from nbcpu.runtimes.survey import describe_pools
+from nbcpu.runtimes.variables import start_environment
+from nbcpu.system.affinity import thread_masks
+from nbcpu.system.describe import describe_machine
 
 _RESIZERS = {
     "torch": ("torch", "torch.set_num_threads({})"),

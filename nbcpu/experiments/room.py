@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from nbcpu.experiments.errors import TooLargeError
-from nbcpu.machine import procfs
+from nbcpu.system.linux import procfs
 
 _USABLE_SHARE = 0.7  # the cell needs room to work in as well
 _CUDA_CONTEXT_BYTES = 500 << 20

@@ -12,17 +12,17 @@ from nbcpu.experiments.copying.modules import installed_modules
 from nbcpu.experiments.jobs import Job
 from nbcpu.experiments.messages import Libraries, Live
 from nbcpu.experiments.processes.worker import Start
-from nbcpu.machine.affinity import thread_masks
-from nbcpu.machine.describe import describe_machine
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.machine.sources import has_procfs
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings
-from nbcpu.pools.control import pool_sizes
-from nbcpu.pools.owners import owner_of, starting_library
-from nbcpu.pools.survey import environment_at_load, loaded_runtimes, runtime_paths
-from nbcpu.pools.variables import UNBOUND, apply_environment, thread_variables, threads_environment
+from nbcpu.runtimes.control import pool_sizes
+from nbcpu.runtimes.owners import owner_of, starting_library
+from nbcpu.runtimes.survey import environment_at_load, loaded_runtimes, runtime_paths
+from nbcpu.runtimes.variables import UNBOUND, apply_environment, thread_variables, threads_environment
+from nbcpu.system.affinity import thread_masks
+from nbcpu.system.describe import describe_machine
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.system.sources import has_procfs
 
 # The same in every trial, or the order of a set would change results and timings from process to process.
 _HASH_SEED = str(random.SystemRandom().randrange(1, 2**32))

@@ -18,10 +18,10 @@ from nbcpu.experiments.search.rows import CPU_GOAL_TIE, Row, Table
 from nbcpu.experiments.search.search import Search
 from nbcpu.experiments.search.space import BASELINE, Point, Space, named_space, open_space
 from nbcpu.experiments.search.statistics import estimate
-from nbcpu.machine.affinity import resolve, thread_masks
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Trial, Tuning
+from nbcpu.system.affinity import resolve, thread_masks
 
 _LONGEST_SHARE = 1 / 3  # of the budget, for one run: more leaves no time for a second setting
 _RUNS_IN_A_SEARCH = 20

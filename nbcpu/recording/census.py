@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbcpu.machine import procfs
 from nbcpu.model.threads import Pool, Process, Thread
-from nbcpu.pools.foreign import runtime_files
-from nbcpu.pools.owners import owner_of, starting_library
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.processes import Identity, describe_processes
 from nbcpu.recording.tree import Tree
 from nbcpu.recording.waits import wait_cause
 from nbcpu.recording.window import clock
+from nbcpu.runtimes.foreign import runtime_files
+from nbcpu.runtimes.owners import owner_of, starting_library
+from nbcpu.system.linux import procfs
 
 _MOST_IDENTITIES = 8192
 _LONGEST_REVISIT_S = 10.0

@@ -8,11 +8,11 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbcpu.machine import procfs
-from nbcpu.machine.affinity import mask_of
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.machine.procfs import TICK_S, ProcFile
 from nbcpu.recording.window import Span, Task
+from nbcpu.system.affinity import mask_of
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.system.linux.procfs import TICK_S, ProcFile
 
 NOISE_S = 0.001  # less of a process's time than this is not worth a search for its thread, within a window
 _UNEXPLAINED_S = 0.0002  # and less than this, not at its end either

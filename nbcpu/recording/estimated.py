@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nbcpu.machine.syscalls import ARCHITECTURE
-from nbcpu.pools.owners import descriptor_of, outer_frames
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.spin import calls_directly
 from nbcpu.recording.window import Usage
+from nbcpu.runtimes.owners import descriptor_of, outer_frames
+from nbcpu.system.linux.syscalls import ARCHITECTURE
 
 _FORK_JOIN = ("openmp", "openblas", "onnxruntime")
 _SLEEPS_OFTEN = 2000  # wake-ups per second of CPU time: such a worker does not spin for long

@@ -6,11 +6,11 @@ import contextlib
 import os
 import signal
 
-from nbcpu.machine.helpers import spawn_helper
-from nbcpu.machine.syscalls import let_read_memory, loaded_libraries
-from nbcpu.pools.variables import thread_variables
 from nbcpu.recording.channel import Channel, Message
 from nbcpu.recording.window import clock
+from nbcpu.runtimes.variables import thread_variables
+from nbcpu.system.helpers import spawn_helper
+from nbcpu.system.linux.syscalls import let_read_memory, loaded_libraries
 
 _PATIENCE_S = 30.0
 

@@ -6,11 +6,9 @@ import dataclasses
 import time
 from collections.abc import Collection
 
-from nbcpu.machine.affinity import mask_of
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import is_pool
-from nbcpu.pools.owners import with_rpc_workers
 from nbcpu.recording.census import Census
 from nbcpu.recording.counters import Depth, ProcessCounters, ThreadCounters
 from nbcpu.recording.estimated import Estimator, callers_time
@@ -22,6 +20,8 @@ from nbcpu.recording.settlement import Settlement
 from nbcpu.recording.tree import Tree
 from nbcpu.recording.whole_run import WholeRun
 from nbcpu.recording.window import Span, Task, Usage, Window, clock, fills, unlisted_task
+from nbcpu.runtimes.owners import with_rpc_workers
+from nbcpu.system.affinity import mask_of
 
 # Of one CPU, on a machine where processes start all the time. The lesser holds while ours fill the CPUs, none new.
 _DISCOVERY_SHARE, _FRUITLESS_DISCOVERY_SHARE = 0.01, 0.001

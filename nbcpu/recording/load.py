@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 
-from nbcpu.machine import procfs
 from nbcpu.recording.window import Span, Window, clock
+from nbcpu.system.linux import procfs
 
 
 class Load:

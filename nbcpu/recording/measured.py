@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from nbcpu.pools.owners import owner_of
 from nbcpu.recording.counters import ProcessCounters, ThreadCounters
 from nbcpu.recording.perf import NO_HITS, Hits
 from nbcpu.recording.places import COMPANY, Place, Places, waiting_among
 from nbcpu.recording.rings import Rings
 from nbcpu.recording.spans import placed
 from nbcpu.recording.window import Span, Task, Usage, Window
+from nbcpu.runtimes.owners import owner_of
 
 _MOST_PLACES = 100_000
 _BUSY_GPU = 0.8

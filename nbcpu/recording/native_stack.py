@@ -7,8 +7,8 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.pools.owners import is_plumbing, library_name
+from nbcpu.runtimes.owners import is_plumbing, library_name
+from nbcpu.system.linux.memory import AddressSpace
 
 _DEPTH, _NEAR, _PIECE = 65_536, 8192, 256  # bytes
 

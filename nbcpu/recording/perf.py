@@ -9,8 +9,8 @@ import struct
 import time
 from typing import NamedTuple
 
-from nbcpu.machine import procfs
-from nbcpu.machine.syscalls import last_error, libc, syscall
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.syscalls import last_error, libc, syscall
 
 _SOFTWARE, _TASK_CLOCK = 1, 1
 _SAMPLE_IP_TIME_CPU = 1 | 4 | 128

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from nbcpu.machine.memory import AddressSpace, Mapping
-from nbcpu.machine.syscalls import ARCHITECTURE
-from nbcpu.pools.owners import library_name, owner_of
 from nbcpu.recording import spin
+from nbcpu.runtimes.owners import library_name, owner_of
+from nbcpu.system.linux.memory import AddressSpace, Mapping
+from nbcpu.system.linux.syscalls import ARCHITECTURE
 
 
 class Place(NamedTuple):

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from nbcpu.machine.affinity import PER_THREAD, mask_of
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
-from nbcpu.pools.foreign import runtime_files
 from nbcpu.recording.load import place_on_cpus
 from nbcpu.recording.processes import Identity, describe_processes
 from nbcpu.recording.window import Span, Task, Usage, Window, clock, unlisted_task
+from nbcpu.runtimes.foreign import runtime_files
+from nbcpu.system.affinity import PER_THREAD, mask_of
 
 _TICK_S = 0.016  # the coarsest, which is Windows's
 _DISCOVERY_S = 0.5  # new processes are looked for only when a window ends

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbcpu.model.threads import Pool, Process, Thread
-from nbcpu.pools.foreign import foreign_pools
-from nbcpu.pools.variables import thread_variables
+from nbcpu.runtimes.foreign import foreign_pools
+from nbcpu.runtimes.variables import thread_variables
 
 
 @dataclass

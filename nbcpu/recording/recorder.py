@@ -8,15 +8,10 @@ import os
 import threading
 from dataclasses import dataclass
 
-from nbcpu.machine.describe import describe_machine
-from nbcpu.machine.helpers import helper_pids
-from nbcpu.machine.sources import best_source
 from nbcpu.model.codec import from_plain, to_plain
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Line, Mark, Profile, Summary
 from nbcpu.model.threads import Pool, Thread
-from nbcpu.pools.survey import describe_pools, settings_in_force
-from nbcpu.pools.variables import thread_variables
 from nbcpu.recording import marks
 from nbcpu.recording.channel import Message
 from nbcpu.recording.gil import find_gil_flag
@@ -24,6 +19,11 @@ from nbcpu.recording.link import Link, release, shutdown, start_recording
 from nbcpu.recording.stack import Sighting, thread_state
 from nbcpu.recording.watcher import Watcher
 from nbcpu.recording.window import clock
+from nbcpu.runtimes.survey import describe_pools, settings_in_force
+from nbcpu.runtimes.variables import thread_variables
+from nbcpu.system.describe import describe_machine
+from nbcpu.system.helpers import helper_pids
+from nbcpu.system.sources import best_source
 
 __all__ = ["Cell", "Recorder", "shutdown"]
 

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from nbcpu.machine.syscalls import ask_for_prompt_wakeups
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.recording.ledger import Ledger
@@ -17,6 +16,7 @@ from nbcpu.recording.lines import LineLedger
 from nbcpu.recording.pace import Pace
 from nbcpu.recording.stack import Sighting, StackReader
 from nbcpu.recording.window import Source, Window, clock
+from nbcpu.system.linux.syscalls import ask_for_prompt_wakeups
 
 LONGEST_TAIL_S = 0.5
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
-from nbcpu.machine.procfs import TICK_S
 from nbcpu.recording.counters import NOISE_S, ProcessCounters, Seconds, ThreadCounters
+from nbcpu.system.linux.procfs import TICK_S
 
 SampledTime = Callable[[ThreadCounters], float]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterator
 
-from nbcpu.machine import procfs
 from nbcpu.recording.counters import NOISE_S, Depth, ProcessCounters, ThreadCounters
 from nbcpu.recording.window import clock
+from nbcpu.system.linux import procfs
 
 
 class Tree:

@@ -7,10 +7,10 @@ that the cell spent waiting for a DataLoader's batch.
 
 from __future__ import annotations
 
-from nbcpu.machine import procfs
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.machine.syscalls import ARCHITECTURE
-from nbcpu.pools.owners import owner_of
+from nbcpu.runtimes.owners import owner_of
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.system.linux.syscalls import ARCHITECTURE
 
 _CALLS = {
     "x86_64": {202: "lock", 35: "sleep", 230: "sleep", 34: "sleep", 61: "child", 247: "child"},

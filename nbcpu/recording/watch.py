@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 import psutil
 
-from nbcpu.machine.describe import describe_machine
-from nbcpu.machine.sources import best_source
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
-from nbcpu.pools.survey import settings_of
 from nbcpu.recording.session import Session, open_source
 from nbcpu.recording.window import clock
+from nbcpu.runtimes.survey import settings_of
+from nbcpu.system.describe import describe_machine
+from nbcpu.system.sources import best_source
 
 _STOP_CHECK_S = 0.05
 _FROM_OUTSIDE = (

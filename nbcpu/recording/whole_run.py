@@ -6,9 +6,9 @@ import dataclasses
 from collections import Counter
 from pathlib import Path
 
-from nbcpu.machine import cgroup, procfs
 from nbcpu.model.profile import Summary
 from nbcpu.recording.tree import Tree
+from nbcpu.system.linux import cgroup, procfs
 
 
 class WholeRun:

@@ -17,8 +17,8 @@ needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="
 
 # Starts the pool, then prints its size and the masks of the main thread and of OpenMP's workers.
 LOOK = """import json, os
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.pools.owners import starting_library
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.runtimes.owners import starting_library
 torch.ones(10**6).sin()
 space = AddressSpace(os.getpid())
 space.refresh()

@@ -53,7 +53,7 @@ def test_a_user_without_privileges(perf):
 def test_with_no_schedstat_load_or_cgroup_those_are_unknown():
     code = """
         from nbcpu.api.profiling import attach
-        from nbcpu.machine import procfs
+        from nbcpu.system.linux import procfs
         real = procfs.read
         def as_in_gvisor(path):
             if str(path) == "/proc/stat":

@@ -14,7 +14,7 @@ from nbcpu.experiments.copying import buffers
 from nbcpu.experiments.copying.ambient import restore_ambient
 from nbcpu.experiments.errors import UncopyableError
 from nbcpu.experiments.messages import InputsFile
-from nbcpu.machine.sources import has_procfs
+from nbcpu.system.sources import has_procfs
 
 _PART_BYTES = 4 << 20
 

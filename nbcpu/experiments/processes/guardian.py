@@ -20,7 +20,7 @@ from typing import Any
 
 from nbcpu.experiments.processes import leftovers, linux
 from nbcpu.experiments.processes.wire import Message, Sender, receive
-from nbcpu.machine.affinity import set_masks
+from nbcpu.system.affinity import set_masks
 
 _BOOT = (
     "import sys, json; sys.path[:] = json.loads(sys.argv[1]); "

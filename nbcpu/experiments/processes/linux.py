@@ -10,7 +10,7 @@ import struct
 import sys
 from pathlib import Path
 
-from nbcpu.machine.syscalls import libc
+from nbcpu.system.linux.syscalls import libc
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = -100, 0x100, 0x800, 80

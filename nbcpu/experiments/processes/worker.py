@@ -13,8 +13,8 @@ from typing import Any
 from nbcpu.experiments.errors import CrashError, TooLongError, WriteRefusedError, describe_exit
 from nbcpu.experiments.messages import Libraries
 from nbcpu.experiments.processes.wire import Message, Sender, receive
-from nbcpu.machine.helpers import spawn_helper
 from nbcpu.model.cpus import Cpus
+from nbcpu.system.helpers import spawn_helper
 
 _TICK_S = 0.1
 _CLOSE_PATIENCE_S = 4.0

@@ -10,9 +10,9 @@ import time
 
 import psutil
 
-from nbcpu.machine import procfs
-from nbcpu.machine.sources import has_procfs
 from nbcpu.model.cpus import Cpus
+from nbcpu.system.linux import procfs
+from nbcpu.system.sources import has_procfs
 
 COUNTS_ENDED_CHILDREN = importlib.util.find_spec("resource") is not None  # not on Windows
 _QUIET_WINDOW_S = 0.012  # longer than a scheduler tick, by which a running thread's time may lag

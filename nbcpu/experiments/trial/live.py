@@ -10,11 +10,11 @@ import sys
 from collections.abc import Mapping
 
 from nbcpu.experiments.messages import Live
-from nbcpu.machine.affinity import set_masks, thread_masks
 from nbcpu.model.cpus import Cpus
-from nbcpu.pools.control import apply_live, pool_sizes, set_pool_sizes
-from nbcpu.pools.survey import loaded_runtimes
-from nbcpu.pools.variables import change_environment
+from nbcpu.runtimes.control import apply_live, pool_sizes, set_pool_sizes
+from nbcpu.runtimes.survey import loaded_runtimes
+from nbcpu.runtimes.variables import change_environment
+from nbcpu.system.affinity import set_masks, thread_masks
 
 
 def apply_live_settings(live: Live) -> None:

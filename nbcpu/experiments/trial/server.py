@@ -23,13 +23,13 @@ from nbcpu.experiments.messages import Libraries, Order
 from nbcpu.experiments.processes import linux
 from nbcpu.experiments.processes.wire import Sender, receive
 from nbcpu.experiments.trial.session import Session
-from nbcpu.machine import procfs
-from nbcpu.machine.affinity import allowed_cpus
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.machine.sources import has_procfs
-from nbcpu.pools.owners import owner_of, starting_library
-from nbcpu.pools.survey import describe_pools, runtime_paths
-from nbcpu.pools.variables import start_environment
+from nbcpu.runtimes.owners import owner_of, starting_library
+from nbcpu.runtimes.survey import describe_pools, runtime_paths
+from nbcpu.runtimes.variables import start_environment
+from nbcpu.system.affinity import allowed_cpus
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.system.sources import has_procfs
 
 _SURVIVE_A_FORK = ("jemalloc", "numexpr")  # they start threads at import, and start them again in a child
 

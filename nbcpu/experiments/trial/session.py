@@ -19,8 +19,8 @@ from nbcpu.experiments.trial.cell import CellRunner
 from nbcpu.experiments.trial.command import CommandRunner
 from nbcpu.experiments.trial.guard import Guard
 from nbcpu.experiments.trial.live import apply_live_settings, replace_environment
-from nbcpu.pools.survey import describe_pools, settings_in_force
-from nbcpu.pools.variables import thread_variables
+from nbcpu.runtimes.survey import describe_pools, settings_in_force
+from nbcpu.runtimes.variables import thread_variables
 
 
 class Session:

@@ -7,11 +7,11 @@ import os
 import sys
 from typing import Any, ClassVar
 
-from nbcpu.machine import procfs
-from nbcpu.machine.sources import has_procfs
 from nbcpu.model.threads import Ignored, Pool
-from nbcpu.pools.runtime import Runtime
-from nbcpu.pools.variables import count_in
+from nbcpu.runtimes.runtime import Runtime
+from nbcpu.runtimes.variables import count_in
+from nbcpu.system.linux import procfs
+from nbcpu.system.sources import has_procfs
 
 
 class Imported(Runtime):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nbcpu.machine import procfs
+from nbcpu.system.linux import procfs
 
 
 class Mapping(NamedTuple):

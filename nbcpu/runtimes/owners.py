@@ -9,9 +9,9 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
-from nbcpu.machine.memory import AddressSpace, Mapping
-from nbcpu.machine.syscalls import syscall
 from nbcpu.model.threads import Thread
+from nbcpu.system.linux.memory import AddressSpace, Mapping
+from nbcpu.system.linux.syscalls import syscall
 
 _BY_NAME = {
     r"PTThreadPool": "torch-interop",

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from nbcpu.machine import procfs
 from nbcpu.model.settings import Settings
+from nbcpu.system.linux import procfs
 
 Changes = dict[str, str | None]
 

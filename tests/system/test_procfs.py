@@ -4,8 +4,8 @@ import psutil
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbcpu.machine import procfs
-from nbcpu.machine.memory import parse_mappings
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import parse_mappings
 
 counts = st.integers(0, 2**63)
 

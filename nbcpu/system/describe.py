@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from nbcpu.machine.affinity import allowed_cpus_of
-from nbcpu.machine.cgroup import find_quota
-from nbcpu.machine.topology import read_model, read_topology
 from nbcpu.model.machine import Cpu, Machine
 from nbcpu.model.version import __version__
+from nbcpu.system.affinity import allowed_cpus_of
+from nbcpu.system.linux.cgroup import find_quota
+from nbcpu.system.linux.topology import read_model, read_topology
 
 _LIBRARIES = ("torch", "numpy", "scipy", "sklearn", "pandas", "numba", "ipykernel")
 

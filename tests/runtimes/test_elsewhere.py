@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from nbcpu.pools.foreign import foreign_pools
+from nbcpu.runtimes.foreign import foreign_pools
 from tests.experiments.elsewhere import like
 from tests.scripts import CPUS, evaluate
 

@@ -7,10 +7,10 @@ import platform
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbcpu.machine.affinity import allowed_cpus
-from nbcpu.machine.describe import describe_machine
 from nbcpu.model.threads import Ignored, Pool
-from nbcpu.pools.variables import count_in, start_environment
+from nbcpu.runtimes.variables import count_in, start_environment
+from nbcpu.system.affinity import allowed_cpus
+from nbcpu.system.describe import describe_machine
 
 # What nbcpu itself has set, so that it is neither blamed on the user nor reported as ignored.
 sizes_we_set: dict[str, int] = {}

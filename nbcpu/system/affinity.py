@@ -8,12 +8,12 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 
-from nbcpu.machine import procfs
-from nbcpu.machine.memory import read_mappings
 from nbcpu.model.cpus import Cpus, format_cpus, parse_cpus
 from nbcpu.model.errors import BadValueError
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import parse_affinity
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import read_mappings
 
 PER_THREAD = hasattr(os, "sched_getaffinity")
 

@@ -7,15 +7,15 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 
-from nbcpu.machine.affinity import thread_masks
-from nbcpu.machine.syscalls import loaded_libraries
 from nbcpu.model.cpus import Cpus, format_cpus
 from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Pool
-from nbcpu.pools.libraries import imported_runtimes
-from nbcpu.pools.native import native_runtimes
-from nbcpu.pools.runtime import Runtime
-from nbcpu.pools.variables import apply_environment, start_environment, thread_variables
+from nbcpu.runtimes.libraries import imported_runtimes
+from nbcpu.runtimes.native import native_runtimes
+from nbcpu.runtimes.runtime import Runtime
+from nbcpu.runtimes.variables import apply_environment, start_environment, thread_variables
+from nbcpu.system.affinity import thread_masks
+from nbcpu.system.linux.syscalls import loaded_libraries
 
 
 def loaded_runtimes() -> list[Runtime]:

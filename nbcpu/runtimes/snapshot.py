@@ -9,15 +9,15 @@ from collections.abc import Iterator
 
 import psutil
 
-from nbcpu.machine import procfs
-from nbcpu.machine.affinity import PER_THREAD, mask_of
-from nbcpu.machine.describe import describe_machine
-from nbcpu.machine.memory import AddressSpace
-from nbcpu.machine.sources import has_procfs
 from nbcpu.model.threads import Thread, ThreadReport
-from nbcpu.pools.owners import owner_of, starting_library, with_rpc_workers
-from nbcpu.pools.survey import describe_pools
-from nbcpu.pools.variables import thread_variables
+from nbcpu.runtimes.owners import owner_of, starting_library, with_rpc_workers
+from nbcpu.runtimes.survey import describe_pools
+from nbcpu.runtimes.variables import thread_variables
+from nbcpu.system.affinity import PER_THREAD, mask_of
+from nbcpu.system.describe import describe_machine
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.system.sources import has_procfs
 
 
 def take_snapshot() -> ThreadReport:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from nbcpu.pools.runtime import Behaviour
+from nbcpu.runtimes.runtime import Behaviour
 
 GNU_SPIN_COUNTS = {"default": 300_000, "active": 30_000_000_000, "passive": 0}
 GNU_ENDLESS = 2**64 - 1

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbcpu.machine.cgroup import find_quota, read_throttling
+from nbcpu.system.linux.cgroup import find_quota, read_throttling
 
 
 def build(root, version, limits, mounted_from="/"):

@@ -7,10 +7,10 @@ import os
 import re
 from pathlib import Path
 
-from nbcpu.machine.procfs import read_text
 from nbcpu.model.cpus import Cpus, parse_cpus
 from nbcpu.model.errors import BadValueError
 from nbcpu.model.machine import Cpu
+from nbcpu.system.linux.procfs import read_text
 
 
 def read_cpu_list(path: Path) -> Cpus:

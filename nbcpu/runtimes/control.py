@@ -11,12 +11,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nbcpu.machine.affinity import PER_THREAD, set_masks, thread_masks
-from nbcpu.machine.describe import describe_machine
 from nbcpu.model.cpus import Cpus, format_cpus
-from nbcpu.pools.runtime import Runtime, sizes_we_set, variables_we_set
-from nbcpu.pools.survey import loaded_runtimes
-from nbcpu.pools.variables import RESIZABLE_SIZES, Changes, change_environment, count_in
+from nbcpu.runtimes.runtime import Runtime, sizes_we_set, variables_we_set
+from nbcpu.runtimes.survey import loaded_runtimes
+from nbcpu.runtimes.variables import RESIZABLE_SIZES, Changes, change_environment, count_in
+from nbcpu.system.affinity import PER_THREAD, set_masks, thread_masks
+from nbcpu.system.describe import describe_machine
 
 
 def pool_sizes() -> dict[str, int]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nbcpu.machine.elf import symbols
+from nbcpu.system.linux.elf import symbols
 from tests.scripts import compile_library
 
 SOURCE = "static volatile int kept_one = 11, kept_two = 22, odd = 3; int sum() { return kept_one + kept_two + odd; }"

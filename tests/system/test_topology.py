@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
-from nbcpu.machine.affinity import resolve
-from nbcpu.machine.topology import read_topology
 from nbcpu.model.errors import BadValueError
 from nbcpu.model.machine import Machine
+from nbcpu.system.affinity import resolve
+from nbcpu.system.linux.topology import read_topology
 from tests.scripts import CPUS, evaluate
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from nbcpu.machine.procfs import parse_counters, read, read_text
+from nbcpu.system.linux.procfs import parse_counters, read, read_text
 
 
 class Quota(NamedTuple):

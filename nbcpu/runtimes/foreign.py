@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from nbcpu.model.threads import Pool
-from nbcpu.pools import native, waiting
-from nbcpu.pools.runtime import Behaviour, Runtime
-from nbcpu.pools.variables import UNBOUND, count_in
+from nbcpu.runtimes import native, waiting
+from nbcpu.runtimes.runtime import Behaviour, Runtime
+from nbcpu.runtimes.variables import UNBOUND, count_in
 
 _RUNTIMES: dict[str, type[Runtime]] = {
     r"libgomp": native.GnuOpenMP,

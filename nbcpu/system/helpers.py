@@ -19,8 +19,8 @@ from typing import IO, cast
 
 import psutil
 
-from nbcpu.machine.affinity import allowed_cpus
 from nbcpu.model.errors import NbcpuError
+from nbcpu.system.affinity import allowed_cpus
 
 # Runs in a small interpreter of its own: forking the user's process would run its libraries' fork handlers.
 _DETACH = """

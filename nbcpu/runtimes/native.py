@@ -14,13 +14,13 @@ import threading
 import warnings
 from typing import Any
 
-from nbcpu.machine.elf import symbols
-from nbcpu.machine.memory import AddressSpace, read_mappings
-from nbcpu.machine.syscalls import loaded_libraries
 from nbcpu.model.threads import Ignored, Pool
-from nbcpu.pools import waiting
-from nbcpu.pools.runtime import Behaviour, Runtime, set_too_late, setting
-from nbcpu.pools.variables import change_environment, count_in, start_environment
+from nbcpu.runtimes import waiting
+from nbcpu.runtimes.runtime import Behaviour, Runtime, set_too_late, setting
+from nbcpu.runtimes.variables import change_environment, count_in, start_environment
+from nbcpu.system.linux.elf import symbols
+from nbcpu.system.linux.memory import AddressSpace, read_mappings
+from nbcpu.system.linux.syscalls import loaded_libraries
 
 _BINDINGS = ("none", "true", "primary", "close", "spread")
 

@@ -1,0 +1,1 @@
+"""What Linux tells and allows: /proc, cgroups, ELF files and system calls."""
