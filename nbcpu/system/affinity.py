@@ -1,4 +1,4 @@
-"""Which CPUs threads may run on. On Linux that is set for each thread; elsewhere for the process, or not at all."""
+"""Which CPUs threads may run on, and which the process was allowed before a runtime pinned it. Runs in any process."""
 
 from __future__ import annotations
 
@@ -8,46 +8,31 @@ import functools
 import os
 from collections.abc import Iterable, Mapping
 
+import psutil
+
 from nbcpu.model.cpus import Cpus, format_cpus, parse_cpus
 from nbcpu.model.errors import BadValueError
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import parse_affinity
-from nbcpu.system.linux import procfs
-from nbcpu.system.linux.memory import read_mappings
+from nbcpu.system import current_system
 
-PER_THREAD = hasattr(os, "sched_getaffinity")
+PER_THREAD = hasattr(os, "sched_getaffinity")  # MOVED: current_system().per_thread_affinity
 
 
-def mask_of(tid: int) -> Cpus | None:
-    if PER_THREAD:
-        with contextlib.suppress(OSError):
-            return tuple(sorted(os.sched_getaffinity(tid)))
-        return None
-    import psutil
-
-    with contextlib.suppress(AttributeError, psutil.Error):  # macOS has no affinity
-        return tuple(sorted(psutil.Process(tid or None).cpu_affinity() or ()))
-    return None
+def mask_of(tid: int) -> Cpus | None:  # MOVED: current_system().affinity
+    return current_system().affinity(tid)
 
 
 def thread_masks(pid: int | None = None) -> dict[int, Cpus]:
-    pid = pid or os.getpid()
-    masks = {tid: mask_of(tid) for tid in procfs.numbered(f"/proc/{pid}/task") or [pid]}
-    return {tid: mask for tid, mask in masks.items() if mask}
+    """By thread id. Where the system has one mask for a process, that is under the process's id."""
+    system = current_system()
+    return {tid: mask for tid in system.thread_ids(pid) if (mask := system.affinity(tid))}
 
 
 def set_masks(masks: Mapping[int, Iterable[int]]) -> None:
     """Set the masks of this process's threads. One that has ended, or refuses, is passed over: read back."""
-    ours = thread_masks()  # the id of a thread that has ended may be another process's by now
-    for tid in masks.keys() & ours.keys():
-        if PER_THREAD:
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(tid, masks[tid])
-        else:
-            import psutil
-
-            with contextlib.suppress(ValueError, psutil.Error):
-                psutil.Process().cpu_affinity(list(masks[tid]))
+    for tid in masks.keys() & thread_masks().keys():  # the id of an ended thread may be another process's by now
+        current_system().set_affinity(tid, masks[tid])
 
 
 @functools.cache
@@ -82,15 +67,15 @@ def resolve(spec: str, machine: Machine) -> Cpus:
 def _before_pinning(pid: int, places: set[int]) -> Cpus:
     # libgomp pins only the thread that loads it. Older threads, and its places, still show the first mask.
     cpus = places.union(*thread_masks(pid).values())
-    if len(cpus) == 1 and "GOMP_CPU_AFFINITY" in (procfs.environment(pid) or {}):
-        stat = procfs.parse_stat(procfs.read(f"/proc/{pid}/stat"))
-        if stat and stat.parent and _gnu_openmp_paths(pid):
-            cpus = cpus.union(*thread_masks(stat.parent).values())
+    if len(cpus) == 1 and "GOMP_CPU_AFFINITY" in (current_system().start_environment(pid) or {}):
+        with contextlib.suppress(psutil.Error):
+            if (parent := psutil.Process(pid).ppid()) and _gnu_openmp_paths(pid):
+                cpus = cpus.union(*thread_masks(parent).values())
     return tuple(sorted(cpus))
 
 
 def _gnu_openmp_paths(pid: int) -> set[str]:
-    return {mapping.path for mapping in read_mappings(pid) if mapping.name.startswith("libgomp")}
+    return {path for path in current_system().mapped_libraries(pid) if os.path.basename(path).startswith("libgomp")}
 
 
 def _openmp_places() -> set[int]:

@@ -1,4 +1,4 @@
-"""One record of the machine as a process sees it."""
+"""One record of the machine as a process sees it. Runs in any process."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import os
 import platform
 import sys
 from collections.abc import Iterable
-from pathlib import Path
+
+import psutil
 
 from nbcpu.model.machine import Cpu, Machine
 from nbcpu.model.version import __version__
+from nbcpu.system import current_system
 from nbcpu.system.affinity import allowed_cpus_of
-from nbcpu.system.linux.cgroup import find_quota
-from nbcpu.system.linux.topology import read_model, read_topology
 
 _LIBRARIES = ("torch", "numpy", "scipy", "sklearn", "pandas", "numba", "ipykernel")
 
@@ -21,13 +21,13 @@ _LIBRARIES = ("torch", "numpy", "scipy", "sklearn", "pandas", "numba", "ipykerne
 def describe_machine(pid: int | None = None) -> Machine:
     pid = pid or os.getpid()
     cpus, model, physical_cores = _hardware()
-    quota = find_quota(Path(f"/proc/{pid}"))
+    quota = current_system().cpu_quota(pid)
     return Machine(
         host=platform.node() or "localhost",
         cpus=cpus,
         allowed=allowed_cpus_of(pid),
         quota=quota.cpus if quota else None,
-        quota_source=str(quota.file) if quota else None,
+        quota_source=quota.source if quota else None,
         sockets=_count(place.socket for place in cpus),
         numa_nodes=_count(place.node for place in cpus),
         physical_cores=physical_cores,
@@ -39,13 +39,9 @@ def describe_machine(pid: int | None = None) -> Machine:
 
 @functools.cache
 def _hardware() -> tuple[tuple[Cpu, ...], str | None, int | None]:
-    cpus = read_topology()
-    physical_cores = _count(place.core for place in cpus)
-    if physical_cores is None:
-        import psutil
-
-        physical_cores = psutil.cpu_count(logical=False)
-    return cpus, read_model(), physical_cores
+    system = current_system()
+    cpus = system.topology()
+    return cpus, system.cpu_model(), _count(place.core for place in cpus) or psutil.cpu_count(logical=False)
 
 
 def _count(values: Iterable[int | None]) -> int | None:

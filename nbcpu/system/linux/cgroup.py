@@ -1,4 +1,4 @@
-"""The CPU quota of a process, under cgroup v1 or v2, and how often it bites."""
+"""The CPU quota and the memory limit of a process, under cgroup v1 or v2. Runs in any process."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from nbcpu.system.linux.procfs import parse_counters, read, read_text
+
+# The limit, the use, and the prefix of the page cache's counters: under v2, and under v1.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+_NO_LIMIT = 2**60  # v1 writes "none" as a number above this
 
 
 class Quota(NamedTuple):
@@ -23,7 +27,7 @@ class Throttling(NamedTuple):
 
 def find_quota(process: Path) -> Quota | None:
     """The tightest limit on the group of the process at `/proc/PID`, or on any ancestor that can be seen."""
-    quotas = (_read_quota(group) for group in _groups(process))
+    quotas = (_read_quota(group) for group in _groups(process, "cpu"))
     return min((quota for quota in quotas if quota), default=None)
 
 
@@ -33,6 +37,17 @@ def read_throttling(quota: Quota) -> Throttling | None:
         return None
     seconds = counters.get("throttled_usec", 0) / 1e6 + counters.get("throttled_time", 0) / 1e9
     return Throttling(counters.get("nr_periods", 0), counters["nr_throttled"], seconds)
+
+
+def memory_left(process: Path) -> Iterator[int]:
+    """The bytes left under each limit on the process's group and its ancestors. The page cache counts as free."""
+    for group in _groups(process, "memory"):
+        for limit_file, used_file, prefix in _MEMORY_FILES:
+            limit, used = read_text(group / limit_file), read_text(group / used_file)
+            if limit.isdigit() and used.isdigit() and int(limit) < _NO_LIMIT:
+                counters = parse_counters(read(group / "memory.stat"))
+                cache = counters.get(f"{prefix}inactive_file", 0) + counters.get(f"{prefix}active_file", 0)
+                yield max(0, int(limit) - int(used) + cache)
 
 
 def _read_quota(group: Path) -> Quota | None:
@@ -46,15 +61,15 @@ def _read_quota(group: Path) -> Quota | None:
     return None
 
 
-def _groups(process: Path) -> Iterator[Path]:
+def _groups(process: Path, controller: str) -> Iterator[Path]:
     paths = {}
     for line in read_text(process / "cgroup").split("\n"):
         if len(fields := line.split(":", 2)) == 3:
             if not fields[1]:
                 paths["cgroup2"] = PurePosixPath(fields[2])
-            elif "cpu" in fields[1].split(","):
+            elif controller in fields[1].split(","):
                 paths["cgroup"] = PurePosixPath(fields[2])
-    for kind, root, mount_point in _mounts(process):
+    for kind, root, mount_point in _mounts(process, controller):
         if (path := paths.get(kind)) is None:
             continue
         # A container may see its own group mounted as the root, under a path that names the host's.
@@ -62,13 +77,13 @@ def _groups(process: Path) -> Iterator[Path]:
         yield from (mount_point / part for part in (inside, *inside.parents))
 
 
-def _mounts(process: Path) -> Iterator[tuple[str, str, Path]]:
+def _mounts(process: Path, controller: str) -> Iterator[tuple[str, str, Path]]:
     for line in read_text(process / "mountinfo").split("\n"):
         before, _, after = line.partition(" - ")
         fields, system = before.split(" "), after.split(" ")
         if len(fields) < 5 or len(system) < 3:
             continue
-        if system[0] == "cgroup2" or (system[0] == "cgroup" and "cpu" in system[2].split(",")):
+        if system[0] == "cgroup2" or (system[0] == "cgroup" and controller in system[2].split(",")):
             yield system[0], _unescape(fields[3]), Path(_unescape(fields[4]))
 
 

@@ -40,11 +40,14 @@ def syscall(name: str, *arguments: int) -> int:
     return result
 
 
+def prctl(option: int, value: int) -> None:
+    libc().prctl(*map(ctypes.c_ulong, (option, value, 0, 0, 0)))
+
+
 def let_read_memory(pid: int) -> None:
     """Under Yama, let that one process read this one's memory. Without Yama the call fails, and is not needed."""
     if ARCHITECTURE:
-        set_ptracer = 0x59616D61
-        libc().prctl(*map(ctypes.c_ulong, (set_ptracer, pid, 0, 0, 0)))
+        prctl(0x59616D61, pid)  # PR_SET_PTRACER
 
 
 def ask_for_prompt_wakeups() -> None:

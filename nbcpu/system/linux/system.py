@@ -1,0 +1,144 @@
+"""The system interface on Linux. Runs in any process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import struct
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.machine import Cpu
+from nbcpu.system.interface import CpuQuota, ThreadInfo
+from nbcpu.system.linux import cgroup, elf, procfs, syscalls, topology
+from nbcpu.system.linux.memory import AddressSpace, read_mappings
+from nbcpu.system.linux.thread_stack import starting_library
+from nbcpu.system.portable.system import PortableSystem
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = -100, 0x100, 0x800, 80
+_SI_KERNEL = 0x80  # the `si_code` of a terminal's signals
+
+
+class LinuxSystem(PortableSystem):
+    """Linux, with threads and load still measured through psutil. That is what `NBCPU_SOURCES=psutil` asks for."""
+
+    per_thread_affinity = ties_to_parent = tells_signal_senders = True
+
+    def topology(self) -> tuple[Cpu, ...]:
+        return topology.read_topology()
+
+    def cpu_model(self) -> str | None:
+        return topology.read_model()
+
+    def cpu_quota(self, pid: int | None = None) -> CpuQuota | None:
+        quota = cgroup.find_quota(_folder(pid))
+        return CpuQuota(quota.cpus, str(quota.file)) if quota else None
+
+    def free_memory(self) -> int:
+        return min([super().free_memory(), *cgroup.memory_left(_folder(None))])
+
+    def thread_ids(self, pid: int | None = None) -> list[int]:
+        return sorted(procfs.numbered(f"{_folder(pid)}/task")) or super().thread_ids(pid)
+
+    def affinity(self, tid: int) -> Cpus | None:
+        try:
+            return tuple(sorted(os.sched_getaffinity(tid)))
+        except OSError:
+            return None
+
+    def set_affinity(self, tid: int, cpus: Iterable[int]) -> None:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(tid, cpus)
+
+    def start_environment(self, pid: int | None = None) -> dict[str, str] | None:
+        return procfs.environment(pid or os.getpid())
+
+    def loaded_libraries(self) -> list[str]:
+        return syscalls.loaded_libraries()
+
+    def mapped_libraries(self, pid: int | None = None) -> list[str]:
+        paths = (mapping.path for mapping in read_mappings(pid or os.getpid()))
+        return list(dict.fromkeys(path for path in paths if path.startswith("/")))
+
+    def library_variable(self, path: str, name: str, size: int) -> bytes | None:
+        if (offset := elf.symbols(path, name).get(name)) is None:
+            return None
+        try:
+            handle = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)._handle
+        except OSError:
+            return None
+        base = ctypes.c_size_t.from_address(handle).value  # the loader's record of a library begins with its base
+        return AddressSpace(os.getpid()).read(base + offset, size) or None
+
+    def library_data(self, path: str) -> bytes:
+        space, end, parts = AddressSpace(os.getpid()), None, []
+        for mapping in read_mappings(os.getpid(), b"w"):
+            if mapping.path == path:
+                parts.append(space.read(mapping.start, mapping.end - mapping.start))
+                end = mapping.end
+            elif mapping.start == end and not mapping.path:  # zero-initialised data may spill into the next page
+                parts.append(space.read(mapping.start, 4096))
+        return b"".join(parts)
+
+    def die_with_parent(self) -> None:
+        syscalls.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def adopt_orphans(self) -> None:
+        syscalls.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+    def be_killed_first(self) -> None:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def take_signal(self, numbers: Collection[int]) -> tuple[int, bool] | None:
+        sent = signal.sigtimedwait(numbers, 0)
+        return (sent.si_signo, sent.si_code == _SI_KERNEL) if sent else None
+
+    def birth_time(self, path: str) -> float | None:
+        statx, answer = getattr(syscalls.libc(), "statx", None), ctypes.create_string_buffer(256)
+        if statx is None or statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer):
+            return None
+        seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
+        return seconds + nanoseconds / 1e9 if struct.unpack_from("I", answer)[0] & _STATX_BTIME and seconds else None
+
+    def path_of_descriptor(self, descriptor: int) -> str:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+class ProcfsSystem(LinuxSystem):
+    """Linux, measured through /proc and, if `source` is "perf" and Linux allows it, through perf."""
+
+    names_threads = can_fork = True
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def idle_times(self) -> dict[int, float]:
+        ticks = procfs.parse_cpu_times(procfs.read("/proc/stat"))
+        return {cpu: idle * procfs.TICK_S for cpu, (idle, total) in ticks.items() if total}  # gVisor reports zeros
+
+    def busy_time(self, cpus: Cpus) -> float | None:
+        ticks = procfs.parse_cpu_times(procfs.read("/proc/stat"))
+        return procfs.TICK_S * sum(ticks[cpu][1] - ticks[cpu][0] for cpu in cpus if cpu in ticks) if ticks else None
+
+    def threads(self, pid: int | None = None, *, libraries: bool = False) -> list[ThreadInfo]:
+        space, threads = AddressSpace(pid or os.getpid()), []
+        if libraries:
+            space.refresh()
+        for tid in self.thread_ids(pid):
+            if stat := procfs.parse_stat(procfs.read(f"/proc/{space.pid}/task/{tid}/stat")):
+                times = stat.user_ticks * procfs.TICK_S, stat.sys_ticks * procfs.TICK_S
+                library = starting_library(space, tid) if libraries else None
+                threads.append(ThreadInfo(tid, *times, stat.name, stat.state == "R", stat.cpu, library))
+        return threads
+
+    def path_for_other_processes(self, descriptor: int) -> str | None:
+        return f"{_folder(None)}/fd/{descriptor}"
+
+
+def _folder(pid: int | None) -> Path:
+    return Path(f"/proc/{pid or os.getpid()}")

@@ -1,0 +1,1 @@
+"""Any system, through psutil and the standard library: all that macOS and Windows have."""

@@ -1,0 +1,109 @@
+"""The system interface through psutil and the standard library. Runs in any process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import itertools
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import psutil
+
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.machine import Cpu
+from nbcpu.system.interface import System, ThreadInfo
+
+_MACOS_LONGEST_PATH = 1024
+
+
+class PortableSystem(System):
+    is_posix = os.name == "posix"
+
+    def topology(self) -> tuple[Cpu, ...]:
+        return tuple(map(Cpu, range(os.cpu_count() or 1)))
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def idle_times(self) -> dict[int, float]:
+        idle = (
+            sum(getattr(times, name, 0.0) for name in ("idle", "iowait", "steal")) for times in psutil.cpu_times(True)
+        )
+        return {place.cpu: seconds for place, seconds in zip(self.topology(), idle, strict=False) if seconds}
+
+    def busy_time(self, cpus: Cpus) -> float | None:
+        times = psutil.cpu_times(percpu=True)
+        return sum(times[cpu].user + times[cpu].system for cpu in cpus if cpu < len(times)) if times else None
+
+    def threads(self, pid: int | None = None, *, libraries: bool = False) -> list[ThreadInfo]:
+        try:
+            threads = [ThreadInfo(*thread) for thread in psutil.Process(pid).threads()]
+        except psutil.Error:
+            return []
+        main = threading.main_thread().native_id if pid in (None, os.getpid()) else None
+        if main and threads and all(thread.tid != main for thread in threads):
+            threads[0] = threads[0]._replace(tid=main)  # macOS's ids are positions in a list that the main thread leads
+        return threads
+
+    def thread_ids(self, pid: int | None = None) -> list[int]:
+        return [pid or os.getpid()]
+
+    def affinity(self, tid: int) -> Cpus | None:
+        with contextlib.suppress(AttributeError, psutil.Error):  # macOS has no affinity
+            return tuple(sorted(psutil.Process(tid or None).cpu_affinity() or ()))
+        return None
+
+    def set_affinity(self, tid: int, cpus: Iterable[int]) -> None:
+        with contextlib.suppress(AttributeError, ValueError, psutil.Error):
+            psutil.Process().cpu_affinity(list(cpus))
+
+    def waited_children_time(self) -> float | None:
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return children.ru_utime + children.ru_stime
+
+    def c_environment(self) -> dict[str, str] | None:
+        if not self.is_posix:
+            return None
+        entries = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+        texts = (entries[index] for index in itertools.count()) if entries else ()
+        pairs = (os.fsdecode(text).partition("=") for text in itertools.takewhile(bool, texts))
+        return {name: value for name, _, value in pairs}
+
+    def birth_time(self, path: str) -> float | None:
+        with contextlib.suppress(OSError):
+            return getattr(os.lstat(path), "st_birthtime", None)
+        return None
+
+    def path_of_descriptor(self, descriptor: int) -> str:
+        if sys.platform == "darwin":
+            import fcntl
+
+            return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MACOS_LONGEST_PATH)).partition(b"\0")[0])
+        raise OSError("this system does not tell the path of an open file")
+
+    def pass_descriptors(self, descriptors: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
+        if sys.platform == "win32":
+            import msvcrt
+
+            handles = [msvcrt.get_osfhandle(descriptor) for descriptor in descriptors]
+            for handle in handles:
+                os.set_handle_inheritable(handle, True)
+            return handles, {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})}
+        return list(descriptors), {"pass_fds": tuple(descriptors)}
+
+    def receive_descriptor(self, number: int) -> int:
+        if sys.platform == "win32":
+            import msvcrt
+
+            number = msvcrt.open_osfhandle(number, 0)
+        os.set_inheritable(number, False)
+        return number
