@@ -21,11 +21,28 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Pool, ThreadReport
 
+_FAULT = "No diagnosis was made, because of a fault in nbcpu: {!r}. Please report it with the profile."
 _GPU_IN_USE = 0.02  # of the wall time
 _WAIT_VARIABLES = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "OPENBLAS_THREAD_TIMEOUT")
 
 
 def diagnose(profile: Profile) -> Profile:
+    """Never raises: a fault becomes a notice."""
+    try:
+        return _diagnose(profile)
+    except Exception as error:
+        return dataclasses.replace(profile, notices=(*profile.notices, _FAULT.format(error)))
+
+
+def diagnose_threads(report: ThreadReport) -> ThreadReport:
+    """Never raises: a fault becomes a notice."""
+    try:
+        return _diagnose_threads(report)
+    except Exception as error:
+        return dataclasses.replace(report, notices=(*report.notices, _FAULT.format(error)))
+
+
+def _diagnose(profile: Profile) -> Profile:
     if not profile.threads:
         return profile
     facts = Facts(profile)
@@ -39,7 +56,7 @@ def diagnose(profile: Profile) -> Profile:
     return dataclasses.replace(profile, findings=_with_gpu_verdict(facts, _ranked(found)))
 
 
-def diagnose_threads(report: ThreadReport) -> ThreadReport:
+def _diagnose_threads(report: ThreadReport) -> ThreadReport:
     pinned = standing.pinned_main_thread(report)
     pin_is_the_fault = pinned and pinned.severity == "problem"
     too_large = standing.pool_over_quota(report) or (None if pin_is_the_fault else standing.pool_over_mask(report))
