@@ -1,4 +1,4 @@
-"""What all public results share."""
+"""The base class of the public results: attributes, `to_dict`, `to_frame` and display. Runs in the user's process."""
 
 from __future__ import annotations
 
@@ -38,11 +38,12 @@ class Result(Generic[Record]):
         return isinstance(other, type(self)) and self._record == other._record
 
     def _keys(self) -> list[str]:
-        return [field.name for field in dataclasses.fields(self._record) if field.name not in _DRAWN_ONLY]
+        fields = dataclasses.fields(self._record)
+        return [field.name for field in fields if field.name not in _DRAWN_ONLY and not field.metadata.get("internal")]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values. Times are seconds; unknown is None."""
-        return dict(to_plain(self._record, without=_DRAWN_ONLY))
+        return dict(to_plain(self._record, public=True, without=_DRAWN_ONLY))
 
     def to_frame(self, table: str) -> Any:
         """A pandas frame of `threads`, `cores`, `lines`, `pools`, `findings` or `trials`."""
@@ -53,7 +54,7 @@ class Result(Generic[Record]):
             import pandas
         except ImportError:
             raise NbcpuError("frames need pandas: pip install pandas") from None
-        rows = to_plain(getattr(self._record, table))
+        rows = to_plain(getattr(self._record, table), public=True)
         return pandas.json_normalize(rows) if table == "trials" else pandas.DataFrame(rows)
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """What is public is kept for good. A change here is a change for every user: add sparingly, and remove nothing."""
 
+import dataclasses
 import inspect
 import operator
 import os
@@ -11,6 +12,9 @@ import pytest
 
 import nbcpu
 from nbcpu.cli import main
+from nbcpu.model.codec import from_plain
+from nbcpu.model.threads import Ignored
+from nbcpu.model.tuning import JobRecipe, Recipe
 from nbcpu.notebook.flags import ACCEPTED
 from tests import built
 
@@ -39,6 +43,21 @@ RESULTS = {
         "trials baseline best improved recipe machine goal outcome elapsed_s speedup cpu_saving notices",
         "to_dict to_frame",
     ),
+}
+SETTINGS = "threads wait affinity env params jobs"
+TRIAL = "settings status wall_s cpu_s wall cpu reason in_force"
+# A profile's rows are pinned by the released files in tests/model.
+ROWS = {
+    "Threads.check": "library passed cores_used cores_expected message",
+    "Threads.pools.0.ignored.0": "name asked actual reason",
+    "Tuning.trials.0": TRIAL,
+    "Tuning.baseline": TRIAL,
+    "Tuning.best": TRIAL,
+    "Tuning.best.settings": SETTINGS,
+    "Tuning.best.in_force": SETTINGS,
+    "Tuning.speedup": "value low high",
+    "Tuning.recipe": "env code params jobs",
+    "Tuning.recipe.jobs.0": "env code",
 }
 OF_CPUPROFILE = "-o --quiet --interval --threads --wait --affinity --env --unset --fresh --allow-writes --save"
 MAGICS = {
@@ -80,6 +99,26 @@ def test_a_result_has_these_keys_and_methods_and_no_others(name):
     assert {name for name in dir(result) if not name.startswith("_")} == {*keys.split(), *methods.split()}
 
 
+@pytest.mark.parametrize("path", ROWS)
+def test_a_row_has_these_keys_and_no_others(path):
+    ignored = from_plain(Ignored, {"name": "OMP_NUM_THREADS", "asked": "4", "actual": "2", "reason": "late"})
+    pool = dataclasses.replace(built.pool(), ignored=(ignored,))
+    plain = {
+        "Threads": nbcpu.Threads(built.thread_report(pools=(pool,))).to_dict(),
+        "Tuning": nbcpu.Tuning(built.tuning(2, recipe=Recipe(jobs=(JobRecipe(),)))).to_dict(),
+    }
+    for key in path.split("."):
+        plain = plain[int(key) if key.isdigit() else key]
+    assert set(plain) == set(ROWS[path].split())
+
+
+def test_a_bad_value_is_an_nbcpu_error_and_a_value_error():
+    with pytest.raises(nbcpu.NbcpuError, match="interval") as raised:
+        nbcpu.profile(0)
+    assert isinstance(raised.value, ValueError)
+
+
+@pytest.mark.live
 def test_loading_registers_these_magics_and_no_others(tmp_path):
     script = """
 from IPython.core.interactiveshell import InteractiveShell

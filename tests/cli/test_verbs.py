@@ -10,7 +10,7 @@ from nbcpu.api.files import load_profile, save_profile
 from tests import built
 from tests.cli.shell import NBCPU, assert_refused, finished, nbcpu, python, started
 
-FORMAT_1 = Path(__file__).parents[1] / "model/format-1.nbcpu"
+FORMAT_1 = Path(__file__).parents[1] / "model/released/first.nbcpu"
 SERVER = """
 import time, numpy
 block = numpy.ones((400, 400))

@@ -1,0 +1,73 @@
+"""Profiles saved by release 0.1.0 open whole. Beside each is the release's `to_dict()`. Never save them again."""
+
+import base64
+import gzip
+import html
+import json
+import struct
+from pathlib import Path
+
+import pytest
+
+import nbcpu
+from nbcpu.api.files import load_profile
+
+FILES = sorted(Path(__file__).with_name("released").glob("*.nbcpu"))
+each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+
+
+def stored(path):
+    header, _, data = path.read_bytes().partition(b"\n")
+    assert header == b"nbcpu profile, format 1"
+    return json.loads(gzip.decompress(data))
+
+
+def leaves(plain, path=()):
+    if plain and isinstance(plain, dict | list):
+        for key, item in plain.items() if isinstance(plain, dict) else enumerate(plain):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, plain
+
+
+def test_every_kind_of_recording_is_among_them():
+    kinds = {(plain["kind"], plain["sources"]) for plain in map(stored, FILES)}
+    assert kinds >= {("cell", "perf"), ("cell", "procfs"), ("cell", "psutil"), ("command", "perf"), ("process", "perf")}
+    for table in ("findings", "lines", "marks", "gpus", "parts"):
+        assert any(stored(path)[table] for path in FILES)
+
+
+@each_file
+def test_the_tables_are_those_that_the_release_gave(path):
+    assert nbcpu.load(path).to_dict() == json.loads(path.with_suffix(".json").read_text())
+
+
+@each_file
+def test_saving_again_keeps_every_stored_value(path, tmp_path):
+    again = nbcpu.load(path).save(tmp_path / "again.nbcpu")
+    kept = dict(leaves(stored(again)))
+    assert [place for place, value in leaves(stored(path)) if kept.get(place, "lost") != value] == []
+
+
+@each_file
+def test_the_timeline_holds_the_stored_numbers(path):
+    record, plain = load_profile(path), stored(path)
+    for host, saved in zip(record.parts or [record], plain["parts"] or [plain], strict=True):
+        data = base64.b64decode(saved["timeline"]["work"]["values"])
+        assert list(host.timeline.work.values) == [value for (value,) in struct.iter_unpack("<f", data)]
+        assert sum(host.timeline.work.values) > 0
+
+
+@each_file
+def test_every_view_draws(path, tmp_path):
+    profile = nbcpu.load(path)
+    bundle = profile._repr_mimebundle_()
+    page = profile.save(tmp_path / "page.html").read_text(encoding="utf-8")
+    assert base64.b64decode(bundle["image/png"]).startswith(b"\x89PNG")
+    assert "<iframe" in page
+    expected = ["wall time", *(finding.code for finding in profile.findings)]
+    expected += [line.source.strip()[:15] for line in profile.lines]
+    for view in (repr(profile), html.unescape(bundle["text/html"]), html.unescape(page)):
+        assert [text for text in expected if text not in view] == []
+    events = json.loads(profile.save(tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["name"] for event in events} >= {"cores in use:", *(mark.label for mark in profile.marks)}
