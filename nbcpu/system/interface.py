@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
+
+if TYPE_CHECKING:
+    from nbcpu.system.write_guard import Policy, WriteGuard
 
 
 class ThreadInfo(NamedTuple):
@@ -155,3 +158,11 @@ class System(abc.ABC):
     @abc.abstractmethod
     def receive_descriptor(self, number: int) -> int:
         """In that child, the descriptor for one of the numbers. Its own children do not inherit it."""
+
+    def write_guard(self, policy: Policy) -> WriteGuard | None:
+        """A guard for the processes that this one starts. None if the system has no mechanism, or refuses it."""
+        return None
+
+    def is_open_for_writing(self, path: str) -> bool | None:
+        """Whether any process has this regular file open for writing."""
+        return None

@@ -9,6 +9,7 @@ import signal
 import struct
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
@@ -17,6 +18,9 @@ from nbcpu.system.linux import cgroup, elf, procfs, syscalls, topology
 from nbcpu.system.linux.memory import AddressSpace, read_mappings
 from nbcpu.system.linux.thread_stack import starting_library
 from nbcpu.system.portable.system import PortableSystem
+
+if TYPE_CHECKING:
+    from nbcpu.system.write_guard import Policy, WriteGuard
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = -100, 0x100, 0x800, 80
@@ -138,6 +142,18 @@ class ProcfsSystem(LinuxSystem):
 
     def path_for_other_processes(self, descriptor: int) -> str | None:
         return f"{_folder(None)}/fd/{descriptor}"
+
+    def write_guard(self, policy: Policy) -> WriteGuard | None:
+        from nbcpu.system.linux.guard.guard import SeccompGuard
+
+        with contextlib.suppress(OSError):
+            return SeccompGuard(policy)
+        return None
+
+    def is_open_for_writing(self, path: str) -> bool | None:
+        from nbcpu.system.linux.guard.ownership import is_open_for_writing
+
+        return is_open_for_writing(path)
 
 
 def _folder(pid: int | None) -> Path:
