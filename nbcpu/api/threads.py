@@ -1,4 +1,7 @@
-"""Look at this process's pools and threads, and set them. `%load_ext` imports this, so it imports the rest late."""
+"""Report this process's pools and threads, and set them.
+
+Runs in the kernel. `%load_ext` imports this, so it imports the rest late.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from nbcpu.api.result import Result
 from nbcpu.model.threads import Pool, Thread, ThreadReport
-from nbcpu.runtimes.variables import start_environment
+from nbcpu.runtimes.environment import start_environment
 from nbcpu.system.affinity import allowed_cpus, resolve
 from nbcpu.system.describe import describe_machine
 
@@ -55,9 +58,10 @@ def reset_threads() -> Threads:
 
 @contextlib.contextmanager
 def limited(threads: int | None = None, affinity: str | None = None) -> Iterator[tuple[str, ...]]:
+    """Holds these settings for the block. Yields a sentence for each thing that could not be set."""
     change = _apply(threads, affinity)
     try:
-        yield change.report
+        yield change.failures
     finally:
         change.undo()
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from nbcpu.model.settings import Settings
 
+INTERNAL = {"internal": True}
+
 
 @dataclass(frozen=True)
 class Fix:

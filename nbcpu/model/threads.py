@@ -1,17 +1,55 @@
-"""Threads, the pools and processes that own them, and what `%threads` reports."""
+"""Threads, the pools and processes that own them, and what `%threads` reports. Runs in any process."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum
 
 from nbcpu.model.cpus import Cpus
-from nbcpu.model.findings import Finding
+from nbcpu.model.findings import INTERNAL, Finding
 from nbcpu.model.machine import Machine
 
 
 def is_pool(owner: str) -> bool:
     """Whether this owner's threads are native workers, and not Python's or the notebook's own."""
     return owner not in ("main", "python", "zeromq", "jemalloc")
+
+
+class Origin(Enum):
+    """What decided a pool's size, wait policy or binding."""
+
+    DEFAULT = "default"
+    VARIABLE = "variable"
+    CALL = "call"
+    LIMIT = "limit"  # a variable that caps whatever is asked for
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: Origin
+    text: str  # for people only
+    variables: dict[str, str] = field(default_factory=dict)  # those that the pool obeyed
+
+    @property
+    def variable(self) -> str | None:
+        return next(iter(self.variables), None)
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.origin in (Origin.VARIABLE, Origin.CALL, Origin.LIMIT)
+
+
+class Reason(str, Enum):
+    """Why a pool does not do what was asked."""
+
+    LATE = "late"
+    INVALID = "invalid"
+    OVERRIDDEN = "overridden"
+    LIMITED = "limited"
+    CAPPED = "capped"
+
+    __str__, __repr__ = str.__str__, str.__repr__
 
 
 @dataclass(frozen=True)
@@ -21,7 +59,7 @@ class Ignored:
     name: str
     asked: str
     actual: str
-    reason: str  # late, invalid, overridden, limited or capped
+    reason: Reason | str
 
 
 @dataclass(frozen=True)
@@ -39,6 +77,19 @@ class Pool:
     sources: dict[str, str] = field(default_factory=dict)  # keys: threads, wait_policy, binding
     settable: bool = False  # whether its size can change in the live process
     ignored: tuple[Ignored, ...] = ()
+    origins: dict[str, Source] = field(default_factory=dict, repr=False, metadata=INTERNAL)  # `sources`, as records
+
+    @property
+    def is_bound(self) -> bool:
+        return self.binding not in (None, "none")
+
+    @property
+    def size_source(self) -> Source:
+        return self.origins.get("threads") or Source(Origin.OTHER, self.sources.get("threads", "unknown"))
+
+    def with_sources(self, **sources: Source | None) -> Pool:
+        origins = self.origins | {name: source for name, source in sources.items() if source}
+        return replace(self, origins=origins, sources={name: source.text for name, source in origins.items()})
 
 
 @dataclass(frozen=True)
@@ -65,7 +116,7 @@ class Thread:
     ended_s: float | None = None
     page_faults: int | None = None
     switches: int | None = None  # times it was given a CPU
-    waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see recording/waits.py
+    waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see docs/measuring.md
     libraries: dict[str, float] = field(default_factory=dict)  # seconds of work by native library
 
     @property
@@ -82,6 +133,7 @@ class Process:
     rank: int | None = None
     forked: bool = False  # a copy of its parent, not a new program
     env: dict[str, str] = field(default_factory=dict)  # thread-related variables only
+    worker: bool | None = field(default=None, repr=False, metadata=INTERNAL)  # started by a loader or a process pool
 
 
 @dataclass(frozen=True)

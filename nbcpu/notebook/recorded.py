@@ -1,4 +1,4 @@
-"""Running the user's code in the kernel while it is recorded."""
+"""Run the user's code while it is recorded. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -27,8 +27,7 @@ async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) ->
     """Raises only where the settings cannot be applied, and then before the code runs."""
     result, pid = Recorded(), os.getpid()
     with InterruptHold() as hold, contextlib.ExitStack() as restore:
-        changes = restore.enter_context(limited(settings.threads, settings.affinity))
-        not_set = tuple(line for line in changes if line.startswith("Could not"))
+        not_set = restore.enter_context(limited(settings.threads, settings.affinity))
         recording = Recording(interval_s, Cell(cell.filename, cell.source), "cell")
         started = _attempt(recording.start, "the recording could not start", result)
         if not hold.arrived:

@@ -1,4 +1,4 @@
-"""Change pool sizes and affinity in this process, read them back, and undo it.
+"""Change pool sizes and affinity in this process, read them back, and undo it. Runs in the kernel and in trials.
 
 OpenMP's size belongs to the calling thread, so call these on the thread that will do the work.
 """
@@ -9,121 +9,127 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from nbcpu.model.cpus import Cpus, format_cpus
-from nbcpu.runtimes.runtime import Runtime, sizes_we_set, variables_we_set
+from nbcpu.runtimes.environment import Changes, change_environment, count_in
+from nbcpu.runtimes.runtime import Runtime
+from nbcpu.runtimes.sources import sizes_we_set, variables_we_set
 from nbcpu.runtimes.survey import loaded_runtimes
-from nbcpu.runtimes.variables import RESIZABLE_SIZES, Changes, change_environment, count_in
-from nbcpu.system.affinity import PER_THREAD, set_masks, thread_masks
+from nbcpu.runtimes.variables import live_threads_environment
+from nbcpu.system import current_system
+from nbcpu.system.affinity import set_masks, thread_masks
 from nbcpu.system.describe import describe_machine
 
 
 def pool_sizes() -> dict[str, int]:
-    sizes = {runtime.key: _size_of(runtime) for runtime in loaded_runtimes() if runtime.settable}
-    return {key: size for key, size in sizes.items() if size}
+    """Of the started pools that can be set, by their `key`."""
+    return {runtime.key: size for runtime in loaded_runtimes() if runtime.settable and (size := _size_of(runtime))}
 
 
 def set_pool_sizes(sizes: Mapping[str, int]) -> None:
-    for runtime in loaded_runtimes() * 2:  # twice: starting numba's pool resizes OpenMP's
+    for runtime in loaded_runtimes() * 2:  # twice: starting one pool can resize another, as numba's does OpenMP's
         # A needless call is not harmless: torch's starts threads, and cannot be undone.
         if runtime.settable and runtime.key in sizes and _size_of(runtime) not in (None, sizes[runtime.key]):
             with contextlib.suppress(Exception):
                 runtime.resize(sizes[runtime.key])
 
 
-@dataclass
-class Change:
-    """What was set, as read back, and how things were before."""
+def start_workers(path: str) -> None:
+    """Start the threads of the pool in this library, which it would otherwise do at its first job."""
+    for runtime in loaded_runtimes():
+        if runtime.path == os.path.realpath(path):
+            runtime.start_workers()
 
-    report: tuple[str, ...] = ()
-    _imposed: set[int] = field(default_factory=set)  # sizes that a pool loaded meanwhile would take from us
-    _sizes: dict[str, int] = field(default_factory=dict)
-    _known: set[str] = field(default_factory=set)
-    _variables: Changes = field(default_factory=dict)
-    _ours: tuple[dict[str, int], dict[str, str]] = field(default_factory=lambda: ({}, {}))
-    _masks: dict[int, Cpus] = field(default_factory=dict)
+
+class Change:
+    """What `apply_live` set, as read back, and how to put it back."""
+
+    def __init__(self) -> None:
+        self.report: tuple[str, ...] = ()
+        self.failures: tuple[str, ...] = ()  # the lines of `report` that say what could not be set
+        self._sizes = pool_sizes()
+        self._ours = dict(sizes_we_set), dict(variables_we_set)
+        self._resized = False
+        self._imposed: set[int] = set()  # sizes that a pool loaded meanwhile would take from us
+        self._variables: Changes = {}
+        self._c_variables: dict[str, str] = {}
+        self._masks: dict[int, Cpus] = {}
+
+    def resize(self, threads: int) -> None:
+        variables, in_c = live_threads_environment(threads), current_system().c_environment() or {}
+        self._resized = True
+        self._imposed.add(threads)
+        self._c_variables = {name: in_c[name] for name in variables if name in in_c}
+        self._variables = change_environment(variables)
+        variables_we_set.update(variables)
+        set_pool_sizes(dict.fromkeys(self._sizes, threads))
+        sizes = {runtime: _size_of(runtime) for runtime in loaded_runtimes()}
+        done = [runtime for runtime, size in sizes.items() if size == threads and runtime.settable]
+        sizes_we_set.update({runtime.key: threads for runtime in done})
+        unit, names = f"{threads} thread{'s' * (threads != 1)}", dict.fromkeys(runtime.library for runtime in done)
+        self.report += (f"Set to {unit}: {', '.join(names)}." if done else "No pool that can be set is loaded yet.",)
+        for runtime, size in sizes.items():
+            if size not in (None, threads):
+                self._fail(f"Could not set {runtime.library}: it stays at {size}. {runtime.how_to_size(threads)}")
+        self.report += (
+            f"OpenMP and BLAS libraries loaded later, and child processes, get {unit} from the environment.",
+        )
+
+    def move(self, cpus: Cpus) -> None:
+        self._imposed |= {len(cpus), len(dataclasses.replace(describe_machine(), allowed=cpus).allowed_physical)}
+        self._masks = masks = thread_masks()
+        for _ in range(3):  # a thread that is born meanwhile has its creator's old mask
+            set_masks(dict.fromkeys(masks, cpus))
+            masks = thread_masks()
+        if not masks:
+            self._fail("Could not set the affinity: this system has none.")
+        elif left := sum(mask != cpus for mask in masks.values()):
+            self._fail(f"Could not move {left} of {len(masks)} threads to CPU {format_cpus(cpus)}.")
+        else:
+            whose = f"all {len(masks)} threads" if current_system().per_thread_affinity else "the process"
+            self.report += (f"Set the affinity of {whose} to CPU {format_cpus(cpus)}.",)
 
     def undo(self) -> None:
         if self._masks:
-            # Threads born since then took the narrow mask from their creator.
-            inherited = self._masks.get(os.getpid(), ())
+            inherited = self._masks.get(os.getpid(), ())  # for threads born since, which took the narrow mask
             set_masks({tid: self._masks.get(tid, inherited) for tid in thread_masks()})
         change_environment(self._variables)
-        set_pool_sizes(self._sizes | self._sizes_of_new_pools())
+        for name, value in self._c_variables.items():  # `os.environ` does not know what was set through putenv
+            os.putenv(name, value)
+        set_pool_sizes((self._sizes if self._resized else {}) | self._sizes_of_new_pools())
         sizes_we_set.clear()
         sizes_we_set.update(self._ours[0])
         variables_we_set.clear()
         variables_we_set.update(self._ours[1])
+
+    def _fail(self, line: str) -> None:
+        self.report += (line.strip(),)
+        self.failures += (line.strip(),)
 
     def _sizes_of_new_pools(self) -> dict[str, int]:
         """Pools that took their size from our variables or our mask get the one that they would have chosen."""
         machine, sizes = describe_machine(), {}
         mask = self._masks.get(os.getpid()) or machine.allowed
         for runtime in loaded_runtimes():
-            if runtime.key not in self._known and _size_of(runtime) in self._imposed:
+            if runtime.key not in self._sizes and _size_of(runtime) in self._imposed:
                 asked = filter(None, (count_in(os.environ.get(name)) for name in runtime.size_variables))
-                usual = machine.allowed_physical if runtime.library in ("torch", "mkl") else machine.allowed
+                usual = machine.allowed_physical if runtime.counts_physical_cores else machine.allowed
                 sizes[runtime.key] = next(asked, min(len(usual), len(mask)))
         return sizes
 
 
 def apply_live(threads: int | None = None, cpus: Cpus | None = None) -> Change:
-    sizes = pool_sizes()
-    change = Change(_known=set(sizes), _ours=(dict(sizes_we_set), dict(variables_we_set)))
+    """If it raises, nothing has changed."""
+    change = Change()
     try:
         if threads:
-            change._sizes = sizes
-            change._imposed.add(threads)
-            change.report += _resize_all(change, threads)
+            change.resize(threads)
         if cpus:
-            narrow = dataclasses.replace(describe_machine(), allowed=cpus)
-            change._imposed |= {len(cpus), len(narrow.allowed_physical)}
-            change.report += _move_all(change, cpus)
+            change.move(cpus)
     except BaseException:
         change.undo()
         raise
     return change
-
-
-def _resize_all(change: Change, threads: int) -> tuple[str, ...]:
-    variables = dict.fromkeys(RESIZABLE_SIZES, str(threads))
-    change._variables = change_environment(variables)
-    variables_we_set.update(variables)
-    set_pool_sizes(dict.fromkeys(change._sizes, threads))
-    done, report = [], []
-    for runtime in loaded_runtimes():
-        size = _size_of(runtime)
-        if size == threads and runtime.settable:
-            sizes_we_set[runtime.key] = threads
-            done.append(runtime.library)
-        elif size not in (None, threads):
-            report.append(f"Could not set {runtime.library}: it stays at {size}. {_way_forward(runtime, threads)}")
-    unit = f"{threads} thread{'s' * (threads != 1)}"
-    headline = f"Set to {unit}: {', '.join(dict.fromkeys(done))}." if done else "No pool that can be set is loaded yet."
-    later = f"OpenMP and BLAS libraries loaded later, and child processes, get {unit} from the environment."
-    return (headline, *report, later)
-
-
-def _way_forward(runtime: Runtime, threads: int) -> str:
-    if runtime.library == "torch-interop":
-        return f"It can be set once, before its first use: torch.set_num_interop_threads({threads})."
-    return f"Start the process with {runtime.size_variables[0]}={threads}."
-
-
-def _move_all(change: Change, cpus: Cpus) -> tuple[str, ...]:
-    change._masks = thread_masks()
-    if not change._masks:
-        return ("Could not set the affinity: this system has none.",)
-    masks = change._masks
-    for _ in range(3):  # a thread that is born meanwhile has its creator's old mask
-        set_masks(dict.fromkeys(masks, cpus))
-        masks = thread_masks()
-    moved = sum(mask == cpus for mask in masks.values())
-    if moved == len(masks):
-        whose = f"all {moved} threads" if PER_THREAD else "the process"
-        return (f"Set the affinity of {whose} to CPU {format_cpus(cpus)}.",)
-    return (f"Could not move {len(masks) - moved} of {len(masks)} threads to CPU {format_cpus(cpus)}.",)
 
 
 def _size_of(runtime: Runtime) -> int | None:

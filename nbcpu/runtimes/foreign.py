@@ -1,75 +1,49 @@
-"""The pools of another process, from what it has mapped, its starting environment and its threads."""
+"""The pools of another process, from what it has mapped, its starting environment and its threads.
+
+Runs in whichever process builds the profile.
+"""
 
 from __future__ import annotations
 
-import ntpath
-import re
+import dataclasses
 from collections.abc import Iterable, Mapping
 
-from nbcpu.model.threads import Pool
-from nbcpu.runtimes import native, waiting
-from nbcpu.runtimes.runtime import Behaviour, Runtime
-from nbcpu.runtimes.variables import UNBOUND, count_in
-
-_RUNTIMES: dict[str, type[Runtime]] = {
-    r"libgomp": native.GnuOpenMP,
-    r"libiomp5?(md)?[-.]": native.IntelOpenMP,
-    r"libomp(140)?[-.]": native.LlvmOpenMP,
-    r"vcomp": native.MicrosoftOpenMP,
-    r"lib(scipy_)?openblas": native.OpenBlas,
-    r"(lib)?mkl_rt": native.Mkl,
-    r"libblis": native.Blis,
-}
-_ANY_RUNTIME = re.compile("|".join(_RUNTIMES))
+from nbcpu.model.threads import Origin, Pool, Source
+from nbcpu.runtimes.environment import count_in
+from nbcpu.runtimes.registry import Kind, kind_of_file
+from nbcpu.runtimes.runtime import Reading, SharedLibrary
+from nbcpu.runtimes.sources import from_variables
 
 
 def runtime_files(paths: Iterable[str]) -> list[str]:
-    return [path for path in dict.fromkeys(paths) if _ANY_RUNTIME.match(_file_name(path))]
+    return [path for path in dict.fromkeys(paths) if issubclass(kind_of_file(path), SharedLibrary)]
 
 
 def foreign_pools(
     host: str, pid: int, paths: Iterable[str], env: Mapping[str, str] | None, workers: Mapping[str, int]
 ) -> list[Pool]:
-    """`workers` counts the process's threads by the library that started them."""
+    """`env` is None if it could not be read. `workers` counts the threads by the library that started them."""
     pools = []
     for path in runtime_files(paths):
-        kind = next(kind for pattern, kind in _RUNTIMES.items() if re.match(pattern, _file_name(path)))
-        variable = next((name for name in kind.size_variables if count_in((env or {}).get(name))), None)
-        size = count_in(env[variable]) if env and variable else None
-        sources = {"threads": f"{variable}={size}"} if size else {}
-        # Each thread that calls OpenMP has a team of its own, so several teams of that size confirm it.
-        if workers.get(path) and not (size and size > 1 and workers[path] % (size - 1) == 0):
-            size, sources = workers[path] + 1, {"threads": "counted from its threads"}
-        wait, binding = (Behaviour(), Behaviour()) if env is None else (_waiting(kind, env), _binding(kind, env))
-        for name, behaviour in (("wait_policy", wait), ("binding", binding)):
-            if behaviour.source:
-                sources[name] = f"{behaviour.source}, by its starting environment"
-        pools.append(
-            Pool(
-                host, pid, kind.library, kind.owner, path, None, size, wait.value, wait.spin_ms, binding.value, sources
-            )
+        kind = kind_of_file(path)
+        size, source = _size(kind, env or {}, workers.get(path, 0))
+        wait, binding = (Reading(), Reading()) if env is None else (kind.waiting_under(env), kind.binding_under(env))
+        pool = Pool(
+            host, pid, kind.library, kind.pool_owner(), path, None, size, wait.value, wait.spin_ms, binding.value
         )
+        pools.append(pool.with_sources(threads=source, wait_policy=_inferred(wait), binding=_inferred(binding)))
     return pools
 
 
-def _file_name(path: str) -> str:
-    return ntpath.basename(path).lower()  # which knows both separators; Windows has VCOMP140.DLL
+def _size(kind: Kind, env: Mapping[str, str], workers: int) -> tuple[int | None, Source | None]:
+    name = next((name for name in kind.size_variables if count_in(env.get(name))), "")
+    asked = count_in(env.get(name))
+    # Each thread that calls OpenMP has a team of its own, so several teams of the size asked for confirm it.
+    if workers and not (asked and asked > 1 and workers % (asked - 1) == 0):
+        return workers + 1, Source(Origin.OTHER, "counted from its threads")
+    return asked, from_variables({name: str(asked)}, name) if asked else None
 
 
-def _waiting(kind: type[Runtime], env: Mapping[str, str]) -> Behaviour:
-    if kind is native.GnuOpenMP:
-        return waiting.gnu_waiting(*waiting.gnu_spin_count(env))
-    if issubclass(kind, native.LlvmOpenMP):
-        return waiting.kmp_waiting(*waiting.kmp_blocktime(env))
-    if kind is native.OpenBlas:
-        return waiting.openblas_waiting(count_in(env.get("OPENBLAS_THREAD_TIMEOUT")))
-    return Behaviour()
-
-
-def _binding(kind: type[Runtime], env: Mapping[str, str]) -> Behaviour:
-    if not issubclass(kind, native.GnuOpenMP | native.LlvmOpenMP):
-        return Behaviour()
-    names = [name for name in UNBOUND if env.get(name) and not (kind is native.GnuOpenMP and name.startswith("KMP"))]
-    if not names or env[names[0]].lower() in ("false", "none", "disabled"):
-        return Behaviour("none", "default")
-    return Behaviour("true", f"{names[0]}={env[names[0]]}")
+def _inferred(reading: Reading) -> Source | None:
+    source = reading.source
+    return source and dataclasses.replace(source, text=f"{source.text}, by its starting environment")

@@ -1,40 +1,109 @@
-"""What nbcpu needs to know of a thread runtime. A new one is a small subclass."""
+"""The contract for a file in `known/`. Runs in any process.
+
+A class says what is true of a runtime anywhere, and its class methods never read the live process: the sampler and
+the diagnosis use them too. An instance is one pool of this process. Subclass `Imported` for a pool that a Python
+package controls, `SharedLibrary` for one that C functions control, and `Runtime` for threads with no pool to list.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 import platform
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from nbcpu.model.threads import Ignored, Pool
-from nbcpu.runtimes.variables import count_in, start_environment
-from nbcpu.system.affinity import allowed_cpus
-from nbcpu.system.describe import describe_machine
-
-# What nbcpu itself has set, so that it is neither blamed on the user nor reported as ignored.
-sizes_we_set: dict[str, int] = {}
-variables_we_set: dict[str, str] = {}
+from nbcpu.model.threads import Ignored, Origin, Pool, Reason, Source
+from nbcpu.runtimes import sources
+from nbcpu.runtimes.files import is_named
+from nbcpu.system import current_system
 
 
 @dataclass(frozen=True)
-class Behaviour:
-    """A wait policy or a binding as it really is, and what was asked for in vain."""
+class Reading:
+    """A wait policy or a binding as it really is, where it came from, and what was asked for in vain."""
 
     value: str | None = None
-    source: str | None = None
+    source: Source | None = None
     spin_ms: float | None = None
     ignored: tuple[Ignored, ...] = ()
 
 
 class Runtime:
-    library: ClassVar[str]
-    owner: ClassVar[str]
-    size_variables: ClassVar[tuple[str, ...]] = ()  # the strongest first
-    settable: ClassVar[bool] = True
+    """Only `library` is required. File names are patterns for `files.is_named`."""
+
+    library: ClassVar[str]  # its name in a profile
+    owner: ClassVar[str]  # what its threads are attributed to; by default, `library`
+    title: ClassVar[str] = ""  # its name in a sentence, if that differs
+    order: ClassVar[int] = 30  # pools are listed and set in this order, and the first gives a run its settings
+
+    files: ClassVar[str] = ""  # the libraries that start its threads
+    works_in: ClassVar[str] = ""  # the libraries in which a caller does the work that the pool could share
+    thread_names: ClassVar[tuple[str, ...]] = ()  # how its threads' names begin, if it names them
+
+    size_variables: ClassVar[tuple[str, ...]] = ()  # the strongest first, which is the one that nbcpu sets
+    wait_variables: ClassVar[tuple[str, ...]] = ()
+    binding_variables: ClassVar[tuple[str, ...]] = ()
+    other_variables: ClassVar[tuple[str, ...]] = ()  # only recorded; a profile keeps no variable that is not declared
+
+    settable: ClassVar[bool] = False  # whether `resize` works; true for a class that defines it
+    resize_code: ClassVar[str] = ""  # an Imported pool's line in a recipe, with {} for the size
+    sized_at_import: ClassVar[bool] = False  # its variable fixes or caps the size for good
+    counts_physical_cores: ClassVar[bool] = False  # for its default size
+    dormant: ClassVar[bool] = False  # it seldom starts a thread, so its size says nothing of a run
+
+    is_openmp: ClassVar[bool] = False
+    uses_openmp: ClassVar[bool] = False  # its workers are an OpenMP runtime's
+    fork_join: ClassVar[bool] = False  # the caller takes a share of each job
+    survives_fork: ClassVar[bool] = False  # it starts threads at import, and starts them again in a forked child
+
+    passive: ClassVar[tuple[str, str] | None] = None  # the variable and value that make its idle workers sleep
+    active: ClassVar[tuple[str, str] | None] = None  # and spin for as long as they can
+    spin_cure: ClassVar[str] = ""  # what to do about its spin, where no variable stops it
+    spins_without_yield: ClassVar[bool] = False  # it never calls sched_yield, so its system time is not spin
+    calls_work_by_pointer: ClassVar[bool] = False  # and its barriers directly, so a worker's stack tells them apart
+    polls_always: ClassVar[bool] = False  # it spins whatever the cell does, so no line is to blame
 
     path: str | None = None
     version: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "library" in vars(cls) and not hasattr(cls, "owner"):
+            cls.owner = cls.library
+        if "resize" in vars(cls):
+            cls.settable = True
+
+    @classmethod
+    def pool_owner(cls) -> str:
+        return "openmp" if cls.uses_openmp else cls.owner
+
+    @classmethod
+    def waiting_under(cls, env: Mapping[str, str]) -> Reading:
+        """How it waits in a process that was started with `env`."""
+        return Reading()
+
+    @classmethod
+    def binding_under(cls, env: Mapping[str, str]) -> Reading:
+        """Whether it pins its threads in a process that was started with `env`."""
+        return Reading()
+
+    @classmethod
+    def when_crowded(cls, env: Mapping[str, str]) -> dict[str, str]:
+        """Variables that make it act as it would had it started under `env` with more threads than CPUs."""
+        return {}
+
+    @classmethod
+    def how_to_size(cls, threads: int) -> str:
+        """What the user can do where `resize` is missing or fails."""
+        return f"Start the process with {cls.size_variables[0]}={threads}." if cls.size_variables else ""
+
+    @classmethod
+    def find(cls) -> list[Runtime]:
+        """Its pools in this process. Must not import, load or start anything."""
+        return []
 
     @property
     def key(self) -> str:
@@ -42,79 +111,118 @@ class Runtime:
         return f"{self.library}:{self.path}"
 
     def size(self) -> int | None:
-        """None where asking would start the pool, and so fix its settings."""
+        """None where asking would start the runtime, which fixes its settings and can abort the process."""
         raise NotImplementedError
 
     def resize(self, threads: int) -> None:
+        """Called only where `size` has given another number. The caller reads the size back."""
         raise NotImplementedError
+
+    def start_workers(self) -> None:
+        """Start a `fork_join` pool's threads now, if they are not running."""
 
     def size_at_load(self) -> int | None:
         """The size before any call changed it, where the runtime still knows."""
         return None
 
-    def waiting(self) -> Behaviour:
-        return Behaviour()
+    def explain_size(self, size: int | None) -> tuple[Source, list[Ignored]]:
+        return sources.explain_size(self.key, size, self.size_at_load() if size else None, self.size_variables)
 
-    def binding(self) -> Behaviour:
-        return Behaviour()
+    def waiting(self) -> Reading:
+        return Reading()
+
+    def binding(self) -> Reading:
+        return Reading()
 
     def describe(self) -> Pool:
-        size = self.size()
-        origin, ignored = self._explain_size(size)
-        waiting, binding = self.waiting(), self.binding()
-        sources = {"threads": origin, "wait_policy": waiting.source, "binding": binding.source}
+        size, waiting, binding = self.size(), self.waiting(), self.binding()
+        source, ignored = self.explain_size(size)
         return Pool(
             host=platform.node() or "localhost",
             pid=os.getpid(),
             library=self.library,
-            owner=self.owner,
+            owner=self.pool_owner(),
             path=self.path,
             version=self.version,
             threads=size,
             wait_policy=waiting.value,
             spin_ms=waiting.spin_ms,
             binding=binding.value,
-            sources={name: source for name, source in sources.items() if source},
             settable=self.settable,
             ignored=(*ignored, *waiting.ignored, *binding.ignored),
-        )
-
-    def _explain_size(self, size: int | None) -> tuple[str, list[Ignored]]:
-        if size is None:
-            return "not started: it will read the environment at first use", []
-        if sizes_we_set.get(self.key) == size:
-            return "set through nbcpu", []
-        start, at_load = start_environment(), self.size_at_load()
-        now = {name: os.environ[name] for name in self.size_variables if os.environ.get(name)}
-        seen = [(name, env[name]) for env in (now, start) for name in self.size_variables if name in env]
-        obeyed = next(((name, value) for name, value in seen if count_in(value) == size), None)
-        as_loaded = size == at_load or (at_load is None and (bool(obeyed) or size in _usual_sizes()))
-        ignored = [Ignored(name, value, str(size), "invalid") for name, value in now.items() if not count_in(value)]
-        name, value = next(((name, value) for name, value in now.items() if count_in(value)), ("", ""))
-        asked = count_in(value)
-        if asked and asked != size and as_loaded and variables_we_set.get(name) != value:
-            if asked > size >= min(_usual_sizes()) and (start.get(name) == value or asked > len(allowed_cpus())):
-                ignored.append(Ignored(name, value, str(size), "capped"))
-            elif start.get(name) != value:
-                ignored.append(Ignored(name, value, str(size), "late"))
-            else:
-                as_loaded = False
-        if not as_loaded:
-            return "set by a call" + (f", over {name}={value}" if asked and asked != size else ""), ignored
-        return "=".join(obeyed) if obeyed else "default", ignored
+        ).with_sources(threads=source, wait_policy=waiting.source, binding=binding.source)
 
 
-def _usual_sizes() -> set[int]:
-    """Sizes that runtimes choose for themselves."""
-    machine = describe_machine()
-    return {len(machine.allowed), len(machine.allowed_physical), len(machine.cpus)}
+class Imported(Runtime):
+    """A pool that is listed once the user has imported `module_name`."""
+
+    module_name: ClassVar[str]
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.path, self.version = os.path.dirname(module.__file__), f"{module.__version__}"
+
+    @classmethod
+    def find(cls) -> list[Runtime]:
+        module = sys.modules.get(cls.module_name)
+        return [cls(module)] if hasattr(module, "__version__") and getattr(module, "__file__", None) else []
+
+    def explain_size(self, size: int | None) -> tuple[Source, list[Ignored]]:
+        if size is None and not current_system().names_threads:  # these pools are seen to have started by their threads
+            return Source(Origin.OTHER, "unknown: asking would start the pool"), []
+        return super().explain_size(size)
 
 
-def setting(name: str) -> str:
-    return f"{name}={os.environ.get(name, start_environment().get(name))}"
+class SharedLibrary(Runtime):
+    """One pool for each loaded copy of `files`. It can be seen in other processes too.
+
+    The calls go straight to the library. threadpoolctl would make the same ones, but importing it sets
+    KMP_DUPLICATE_LIB_OK, and resizing through it makes it ignore the user's own limits in every other thread.
+    """
+
+    functions: ClassVar[tuple[str, ...]]  # a real copy exports one of these
+
+    def __init__(self, path: str, handle: ctypes.CDLL) -> None:
+        self.path: str = path
+        self.handle = handle
+
+    @classmethod
+    def find(cls) -> list[Runtime]:
+        copies = _copies(cls.files, cls.functions, tuple(current_system().loaded_libraries()))
+        return [cls(path, handle) for path, handle in copies]
+
+    def call(self, name: str, *arguments: Any) -> int | None:
+        """The result of a C function that takes and returns `int`. None if this build lacks it."""
+        function = getattr(self.handle, name, None)
+        return int(function(*arguments)) if function else None
+
+    def text(self, name: str) -> str:
+        """The result of a C function that returns a string. Empty if this build lacks it."""
+        if not hasattr(self.handle, name):
+            return ""
+        return os.fsdecode(ctypes.CFUNCTYPE(ctypes.c_char_p)((name, self.handle))() or b"")
 
 
-def set_too_late(name: str, actual: str) -> tuple[Ignored, ...]:
-    """For a variable that the pool does not obey: it was put there after the start, or cannot be read."""
+def not_obeyed(name: str, actual: str | None) -> tuple[Ignored, ...]:
+    """For a variable that a pool does not obey: it came after the start, or else cannot be read."""
     value = os.environ[name]
-    return (Ignored(name, value, actual, "invalid" if start_environment().get(name) == value else "late"),)
+    reason = Reason.INVALID if sources.was_at_start(name, value) else Reason.LATE
+    return (Ignored(name, value, str(actual), reason),)
+
+
+@functools.lru_cache(maxsize=32)
+def _copies(files: str, functions: tuple[str, ...], loaded: tuple[str, ...]) -> list[tuple[str, ctypes.CDLL]]:
+    copies = {}
+    for name in loaded:
+        # conda's libblas.dll for Windows is a copy of some BLAS, which only its functions tell.
+        if is_named(files, path := _real_path(name)) or os.path.basename(path).lower() == "libblas.dll":
+            try:
+                handle = ctypes.CDLL(name, mode=getattr(os, "RTLD_NOLOAD", 0))
+            except OSError:  # it has been unloaded
+                continue
+            if any(hasattr(handle, function) for function in functions):
+                copies[path] = handle
+    return sorted(copies.items())
+
+
+_real_path = functools.cache(os.path.realpath)  # a runtime may be loaded through a link with another's name

@@ -10,7 +10,9 @@ import struct
 
 _SECTION = struct.Struct("<4xI16xQQI20x")  # kind, offset, size, and the section with its names
 _SYMBOL = struct.Struct("<I4xQ8x")  # name and address
-_SYMBOL_TABLE = 2
+_SEGMENT = struct.Struct("<II8xQ16xQ8x")  # kind, flags, address, and size in memory
+_SYMBOL_TABLE, _LOADED, _WRITABLE = 2, 1, 2
+_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 
 
 @functools.cache
@@ -21,9 +23,22 @@ def symbols(path: str, prefix: str) -> dict[str, int]:
         open(path, "rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
     ):
-        if data[:6] == b"\x7fELF\x02\x01":  # 64 bits, little-endian
+        if data[:6] == _MAGIC:
             return _search(data, prefix)
     return {}
+
+
+@functools.cache
+def writable_segments(path: str) -> list[tuple[int, int]]:
+    """Where each starts from the library's base, rounded down to a word, and its size with the zero-filled part."""
+    with contextlib.suppress(OSError, struct.error), open(path, "rb") as file:
+        magic, first, count = struct.unpack("<6s26xQ16xH", file.read(58))
+        if magic == _MAGIC:
+            file.seek(first)
+            segments = _SEGMENT.iter_unpack(file.read(count * _SEGMENT.size))
+            writable = [(start, size) for kind, flags, start, size in segments if kind == _LOADED and flags & _WRITABLE]
+            return [(start - start % 8, size + start % 8) for start, size in writable]
+    return []
 
 
 def _search(data: mmap.mmap, prefix: str) -> dict[str, int]:

@@ -61,13 +61,7 @@ def ask_for_prompt_wakeups() -> None:
         syscall("sched_setattr", 0, ctypes.addressof(attributes), 0)
 
 
-def loaded_libraries() -> list[str]:
-    """This process's shared libraries, in the order of loading."""
-    if sys.platform != "linux":
-        return []
-    # The handle of the program is the head of the loader's list: base, name, dynamic section, next.
-    entry, names = ctypes.cast(libc()._handle, ctypes.POINTER(ctypes.c_void_p)), []
-    while entry:
-        names.append(os.fsdecode(ctypes.string_at(entry[1])) if entry[1] else "")
-        entry = ctypes.cast(entry[3], ctypes.POINTER(ctypes.c_void_p))
-    return [name for name in names if name]
+def loaded_libraries() -> list[str]:  # MOVED: current_system().loaded_libraries
+    from nbcpu.system import current_system
+
+    return current_system().loaded_libraries()

@@ -61,32 +61,17 @@ class LinuxSystem(PortableSystem):
     def start_environment(self, pid: int | None = None) -> dict[str, str] | None:
         return procfs.environment(pid or os.getpid())
 
-    def loaded_libraries(self) -> list[str]:
-        return syscalls.loaded_libraries()
-
     def mapped_libraries(self, pid: int | None = None) -> list[str]:
         paths = (mapping.path for mapping in read_mappings(pid or os.getpid()))
         return list(dict.fromkeys(path for path in paths if path.startswith("/")))
 
     def library_variable(self, path: str, name: str, size: int) -> bytes | None:
-        if (offset := elf.symbols(path, name).get(name)) is None:
-            return None
-        try:
-            handle = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)._handle
-        except OSError:
-            return None
-        base = ctypes.c_size_t.from_address(handle).value  # the loader's record of a library begins with its base
-        return AddressSpace(os.getpid()).read(base + offset, size) or None
+        offset = elf.symbols(path, name).get(name)
+        return None if offset is None else _read_library(path, offset, size) or None
 
     def library_data(self, path: str) -> bytes:
-        space, end, parts = AddressSpace(os.getpid()), None, []
-        for mapping in read_mappings(os.getpid(), b"w"):
-            if mapping.path == path:
-                parts.append(space.read(mapping.start, mapping.end - mapping.start))
-                end = mapping.end
-            elif mapping.start == end and not mapping.path:  # zero-initialised data may spill into the next page
-                parts.append(space.read(mapping.start, 4096))
-        return b"".join(parts)
+        parts = (_read_library(path, start, size) for start, size in elf.writable_segments(path))
+        return b"".join(part[: len(part) // 8 * 8] for part in parts)
 
     def die_with_parent(self) -> None:
         syscalls.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -154,6 +139,15 @@ class ProcfsSystem(LinuxSystem):
         from nbcpu.system.linux.guard.ownership import is_open_for_writing
 
         return is_open_for_writing(path)
+
+
+def _read_library(path: str, offset: int, size: int) -> bytes:
+    try:
+        handle = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)._handle
+    except OSError:
+        return b""
+    base = ctypes.c_size_t.from_address(handle).value  # the loader's record of a library begins with its base
+    return AddressSpace(os.getpid()).read(base + offset, size)
 
 
 def _folder(pid: int | None) -> Path:

@@ -70,6 +70,23 @@ class PortableSystem(System):
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         return children.ru_utime + children.ru_stime
 
+    def loaded_libraries(self) -> list[str]:
+        if not self.is_posix:
+            return [mapping.path for mapping in psutil.Process().memory_maps()]
+        program = ctypes.CDLL(None)
+        if hasattr(program, "_dyld_image_count"):  # macOS
+            program._dyld_get_image_name.restype = ctypes.c_char_p
+            names = [program._dyld_get_image_name(index) for index in range(program._dyld_image_count())]
+        elif sys.platform == "linux" or hasattr(program, "gnu_get_libc_version"):
+            # For glibc and musl, the program's handle heads the loader's list: base, name, dynamic section, next.
+            entry, names = ctypes.cast(program._handle, ctypes.POINTER(ctypes.c_void_p)), []
+            while entry:
+                names.append(ctypes.string_at(entry[1]) if entry[1] else b"")
+                entry = ctypes.cast(entry[3], ctypes.POINTER(ctypes.c_void_p))
+        else:
+            names = []
+        return [os.fsdecode(name) for name in names if name]
+
     def c_environment(self) -> dict[str, str] | None:
         if not self.is_posix:
             return None

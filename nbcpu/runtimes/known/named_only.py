@@ -1,0 +1,25 @@
+"""Runtimes of which only names are known. Give one its own file when there is more to say. Runs in any process."""
+
+from __future__ import annotations
+
+from nbcpu.runtimes.runtime import Runtime
+
+
+class Accelerate(Runtime):
+    library, other_variables = "accelerate", ("VECLIB_MAXIMUM_THREADS",)
+
+
+class Jemalloc(Runtime):
+    library, thread_names, survives_fork = "jemalloc", ("jemalloc_bg",), True
+
+
+class Tbb(Runtime):
+    library, files = "tbb", r"libtbb\w*"
+
+
+class Xla(Runtime):
+    library, thread_names = "xla", ("tf_",)
+
+
+class ZeroMq(Runtime):
+    library, files, thread_names = "zeromq", "libzmq|_zmq", ("ZMQbg",)

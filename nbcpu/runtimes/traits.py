@@ -1,0 +1,68 @@
+"""The questions that recordings and re-runs ask about runtimes, answered from `known/`. Runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from nbcpu.runtimes.files import is_named
+from nbcpu.runtimes.known.cuda import is_gpu_driver as is_gpu_driver
+from nbcpu.runtimes.known.torch import is_loader_wait as is_loader_wait
+from nbcpu.runtimes.known.torch import is_loader_worker as is_loader_worker
+from nbcpu.runtimes.known.torch import launcher_name as launcher_name
+from nbcpu.runtimes.known.torch import library_behind_binding as library_behind_binding
+from nbcpu.runtimes.known.torch import rank_in as rank_in
+from nbcpu.runtimes.registry import kind_of_file, kind_owning, kinds
+from nbcpu.runtimes.runtime import Imported, SharedLibrary
+
+names_its_process = is_loader_worker  # MOVED
+
+_WORKER_ARGUMENTS = {
+    "--multiprocessing-fork",
+    "joblib.externals.loky.backend.popen_loky_posix",
+    "loky.backend.popen_loky_posix",
+}
+
+
+def is_worker_process(name: str, arguments: Collection[str]) -> bool:
+    """Whether a loader or a process pool started it, by its main thread's name and its command line."""
+    return is_loader_worker(name) or not _WORKER_ARGUMENTS.isdisjoint(arguments)
+
+
+def is_fork_join(owner: str) -> bool:
+    return kind_owning(owner).fork_join
+
+
+def is_team(owner: str) -> bool:
+    """Whether these threads are the interchangeable workers of a library that is there only to run them."""
+    return is_fork_join(owner) and issubclass(kind_owning(owner), SharedLibrary)
+
+
+def survives_fork(owner: str) -> bool:
+    return kind_owning(owner).survives_fork
+
+
+def is_openmp(path: str | None) -> bool:
+    return kind_of_file(path).is_openmp
+
+
+def calls_work_by_pointer(path: str | None) -> bool:
+    return kind_of_file(path).calls_work_by_pointer
+
+
+def is_message_passing(path: str) -> bool:
+    """Open MPI and UCX, which use the process's one slot for a ptracer."""
+    return is_named("libmpi|libucs", path)
+
+
+def is_sized_at_import(modules: Collection[str]) -> bool:
+    """Whether importing these fixes or caps the size of a pool."""
+    return any(kind.sized_at_import and kind.module_name in modules for kind in kinds() if issubclass(kind, Imported))
+
+
+def resize_code(libraries: Collection[str], threads: int) -> list[tuple[str, str]]:
+    """The modules to import and the lines to run, to resize these pools where nbcpu is not installed."""
+    own = [kind for kind in kinds() if issubclass(kind, Imported) and kind.resize_code and kind.library in libraries]
+    code = [(kind.module_name, kind.resize_code.format(threads)) for kind in own]
+    if len(own) < len(set(libraries)):
+        code.append(("threadpoolctl", f"_limits = threadpoolctl.threadpool_limits({threads})"))
+    return code
