@@ -179,11 +179,11 @@ class Answer:
         moves = list(self._moves(old, new))
         if flags & _RENAME_EXCHANGE:
             moves += self._moves(new, old)
-        for status, path in moves:
-            self._own.expect(status, path=path if self._is_tracked(new) else None)
-        for status in (self._check(old, Change.MOVE), new.status and self._check(new, Change.REPLACE)):
-            if status:
-                self._own.expect(status, changes=1)
+        if new.status:
+            self._own.expect(self._check(new, Change.REPLACE), changes=1)
+        self._own.expect(moves[0][0], changes=1)
+        for status, path in moves if self._is_tracked(new) else ():
+            self._own.expect(status, path=path)
         return self._allow()
 
     def _moves(self, old: Target, new: Target) -> Iterator[tuple[os.stat_result, str]]:

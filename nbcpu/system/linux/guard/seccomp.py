@@ -143,7 +143,7 @@ class Listener:
     def add_descriptor(self, call: Call, descriptor: int, *, close_on_exec: bool) -> int:
         """Give the caller a copy, and return its number there."""
         request = bytearray(struct.pack("QIIII", call.id, 0, descriptor, 0, os.O_CLOEXEC if close_on_exec else 0))
-        return fcntl.ioctl(self._descriptor, _ADD_DESCRIPTOR, request)
+        return int(fcntl.ioctl(self._descriptor, _ADD_DESCRIPTOR, request))
 
     def _send(self, call: Call, value: int = 0, error: int = 0, flags: int = 0) -> None:
         fcntl.ioctl(self._descriptor, _SEND, bytearray(struct.pack("QqiI", call.id, value, error, flags)))
