@@ -19,8 +19,8 @@ from scale import built_run
 
 from nbcpu.model.file import pack
 from nbcpu.model.profile import Profile, Summary
-from nbcpu.views.bundle import static_bundle
-from nbcpu.views.page import profile_page
+from nbcpu.views.html import page as page_of
+from nbcpu.views.html import static_bundle
 from tests import built
 
 
@@ -57,8 +57,8 @@ def main() -> None:
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser, path = playwright.chromium.launch(executable_path=shutil.which("chromium")), Path(folder, "p.html")
         for name, record in profiles.items():
-            sizes = [len(json.dumps(static_bundle(record))), path.write_bytes(profile_page(record).encode())]
-            actions = [functools.partial(view, record) for view in (static_bundle, profile_page)]
+            sizes = [len(json.dumps(static_bundle(record))), path.write_bytes(page_of(record).encode())]
+            actions = [functools.partial(view, record) for view in (static_bundle, page_of)]
             times = map(median_s, [*actions, functools.partial(open_page, browser, path)])
             cells = [f"{each:.3f} s" for each in times] + [
                 f"{size / 1000:,.0f} KB" for size in [*sizes, len(pack(record))]

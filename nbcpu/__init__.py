@@ -2,6 +2,7 @@
 
 In a notebook: `%load_ext nbcpu`, then `%%cpuprofile`, `%threads` or `%%cputune`.
 In Python: `profile`, `mark`, `load`, `threads` and `tune`.
+Every process of nbcpu imports this module, so it loads the rest only on first use.
 """
 
 from __future__ import annotations
@@ -19,8 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = ["NbcpuError", "Profile", "Threads", "Tuning", "__version__", "load", "mark", "profile", "threads", "tune"]
 
-# Loaded on first use: the sampler and every trial import this package, and must start quickly.
-_HOMES = {
+_MODULES = {
     "api.profiling": ("Profile", "load", "mark", "profile"),
     "api.threads": ("Threads", "threads"),
     "api.tuning": ("Tuning", "tune"),
@@ -29,9 +29,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            value = globals()[name] = getattr(importlib.import_module(f"nbcpu.{home}"), name)
+            value = globals()[name] = getattr(importlib.import_module(f"nbcpu.{module}"), name)
             return value
     raise AttributeError(f"module 'nbcpu' has no attribute {name!r}")
 

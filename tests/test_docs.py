@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", ["python.md", "architecture.md"])
+@pytest.mark.live
 def test_examples_run_in_order(name, tmp_path):
     blocks = re.findall(r"(?ms)^ *```python\n(.*?)^ *```", (ROOT / "docs" / name).read_text())
     assert blocks

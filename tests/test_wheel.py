@@ -4,6 +4,10 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.live
+
 USE = """
 import sys, time
 sys.path += sys.argv[1:]

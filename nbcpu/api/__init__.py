@@ -1,1 +1,1 @@
-"""Joins recording, diagnosis, experiments and views. Only what `nbcpu` itself exports is public."""
+"""The public API, and what the magics and verbs call. Runs in the kernel, a user's script or the command."""

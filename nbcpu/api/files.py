@@ -1,8 +1,9 @@
-"""Saving and loading: the suffix chooses the format, and a file is written whole or not at all."""
+"""Saves and loads profiles. A file is written whole or not at all. Runs in any process."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import stat
@@ -19,7 +20,7 @@ SUFFIXES = (".nbcpu", ".html", ".json")
 
 
 def check_writable(path: PathName, suffixes: Sequence[str] = SUFFIXES) -> Path:
-    """The absolute path, once a file was really made beside it. Call it before the work whose result it will hold."""
+    """Tests the path by making a file beside it, and returns it absolute. Call it before the work to be saved."""
     target = _with_suffix(path, suffixes)
     with _draft(target):
         return target
@@ -55,9 +56,9 @@ def write_atomically(target: Path, contents: bytes) -> None:
 def _contents(record: Profile, suffix: str) -> bytes:
     # The views are imported late: they load Pillow, which a plain recording does without.
     if suffix == ".html":
-        from nbcpu.views.page import profile_page
+        from nbcpu.views.html import page
 
-        return profile_page(record).encode()
+        return page(record).encode()
     if suffix == ".json":
         from nbcpu.views.perfetto import trace
 
@@ -77,7 +78,7 @@ def _with_suffix(path: PathName, suffixes: Sequence[str]) -> Path:
 
 @contextlib.contextmanager
 def _draft(target: Path) -> Iterator[tuple[Path, Path]]:
-    """A new, empty file, and the one beside it that it may replace. Symbolic links are followed, and so kept."""
+    """Yields a new temporary file, and the real file beside it. A symbolic link is followed, not replaced."""
     try:
         real = Path(os.path.realpath(target))
         with contextlib.suppress(FileNotFoundError):
@@ -94,7 +95,9 @@ def _draft(target: Path) -> Iterator[tuple[Path, Path]]:
         finally:
             draft.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
-        raise BadValueError(f"cannot write {str(target)!r}: {_reason(error)}") from None
+        out_of_descriptors = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)  # no fault of the path
+        kind = NbcpuError if out_of_descriptors else BadValueError
+        raise kind(f"cannot write {str(target)!r}: {_reason(error)}") from None
 
 
 def _reason(error: Exception) -> str:

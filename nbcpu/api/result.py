@@ -63,6 +63,6 @@ class Result(Generic[Record]):
         return plain_text(self._record)
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        from nbcpu.views.bundle import static_bundle
+        from nbcpu.views.html import static_bundle
 
         return static_bundle(self._record)

@@ -1,4 +1,7 @@
-"""The `nbcpu` command. Each verb is a module with `add_arguments(parser)` and `run(args)`, imported when it is used."""
+"""The `nbcpu` command: its verbs and their parsers. Runs in its own process.
+
+Each verb is a module with `run(flags, operands)`, which returns the exit status. It is imported only when used.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,65 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from nbcpu.cli.console import say
-from nbcpu.cli.signals import BROKEN_PIPE, INTERRUPTED
+from nbcpu.cli.console import BROKEN_PIPE, INTERRUPTED, say
 from nbcpu.model.errors import BadValueError, NbcpuError
+from nbcpu.model.flags import Flag, Flags, flags_of
 from nbcpu.model.version import __version__
 
+
+@dataclass(frozen=True)
+class _Verb:
+    summary: str
+    details: str
+    examples: tuple[str, ...]
+    operands: str = ""
+    nargs: str | int = 0  # as argparse counts them
+
+
 _VERBS = {
-    "run": "profile a command and all its descendants",
-    "attach": "profile a process that is already running, by reading only",
-    "tune": "search for the settings under which a command runs best",
-    "show": "report on saved profiles, merge those of several hosts, or convert them",
-    "threads": "show this machine's CPUs and limits, and check that work reaches every core",
+    "run": _Verb(
+        "Profile a command and all its descendants.",
+        "Input, output, signals and the exit status pass through; the report goes to stderr.\n"
+        "Ctrl-C and SIGTERM keep what was recorded.",
+        ("-o train.html -- python train.py", "--threads 4 --wait passive -- torchrun --nproc-per-node 2 train.py"),
+        "-- COMMAND...",
+        argparse.REMAINDER,
+    ),
+    "attach": _Verb(
+        "Profile a process that is already running, and its descendants.",
+        "It only reads: the process is not stopped, changed or restarted. The recording\n"
+        "ends with the process, after --duration, or at Ctrl-C or SIGTERM.",
+        ("4242 --duration 10 -o server.nbcpu",),
+        "PID",
+        1,
+    ),
+    "tune": _Verb(
+        "Search for the settings under which a command runs best.",
+        "The command runs many times, with no input and with its output hidden. Nothing keeps it\n"
+        "from overwriting files. With none of --threads, --wait, --affinity and --param, it\n"
+        "searches the first three. Ctrl-C and SIGTERM keep the trials so far.",
+        (
+            "-- python train.py --steps 200",
+            "--threads 1,2,4 --param workers=0,4 -- python train.py --workers {workers}",
+        ),
+        "-- COMMAND...",
+        argparse.REMAINDER,
+    ),
+    "show": _Verb(
+        "Report on saved profiles, merge them, or convert them.",
+        "Several .nbcpu files, one from each node of a job, are merged into one view by host.",
+        ("train.nbcpu", "node0.nbcpu node1.nbcpu -o job.html"),
+        "FILE...",
+        argparse.ONE_OR_MORE,
+    ),
+    "threads": _Verb(
+        "Show the CPUs, limits and thread variables that a program started here gets.",
+        "For the pools and threads of a running program, use nbcpu attach.",
+        ("--check",),
+    ),
 }
 
 
@@ -27,12 +76,31 @@ class _Parser(argparse.ArgumentParser):
         raise BadValueError(f"{message} (see {self.prog} --help)")
 
 
+class _AddFlag(argparse.Action):
+    """Keeps the flags in the order typed. As is usual in a shell, a later value overrides an earlier one."""
+
+    const: Flag
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, text: Any, option: str | None = None) -> None:
+        namespace.flags.add(self.const, text or "", may_override=True)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        if not argv or argv[0] not in _VERBS:
+            overview = _overview()
+            overview.parse_args(argv[:1])  # ends with help, the version or an error, unless there is no argument
+            overview.print_help(sys.stderr)
+            return 2
+        flags, operands = read_arguments(argv[0], argv[1:])
+        return int(importlib.import_module(f"nbcpu.cli.{argv[0]}").run(flags, operands))
     except NbcpuError as error:
         say(str(error))
         return 2 if isinstance(error, BadValueError) else 1
+    except MemoryError:
+        say("there is not enough memory")
+        return 1
     except KeyboardInterrupt:
         say("interrupted")
         return INTERRUPTED
@@ -40,21 +108,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BROKEN_PIPE
 
 
-def _dispatch(argv: list[str]) -> int:
-    if not argv or argv[0] not in _VERBS:
-        overview = _overview()
-        overview.parse_args(argv[:1])  # ends with help, the version or an error, unless there is no argument
-        overview.print_help(sys.stderr)
-        return 2
-    verb = importlib.import_module(f"nbcpu.cli.{argv[0]}")
+def read_arguments(name: str, words: Sequence[str]) -> tuple[Flags, list[str]]:
+    """The flags and the operands that follow a verb."""
+    verb, command = _VERBS[name], f"nbcpu {name}"
     parser = _Parser(
-        prog=f"nbcpu {argv[0]}",
-        description=verb.__doc__,
+        prog=command,
+        usage=f"{command} [FLAGS] {verb.operands}",
+        description=f"{verb.summary}\n\n{verb.details}",
+        epilog="\n  ".join(["examples:", *(f"{command} {example}" for example in verb.examples)]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    verb.add_arguments(parser)
-    return int(verb.run(parser.parse_args(argv[1:])))
+    for flag in flags_of(command).values():
+        takes: dict[str, Any] = {"metavar": flag.placeholder} if flag.placeholder else {"nargs": 0}
+        parser.add_argument(flag.name, action=_AddFlag, const=flag, help=flag.help.replace("%", "%%"), **takes)
+    if verb.operands:
+        parser.add_argument("operands", nargs=verb.nargs, metavar=verb.operands, help=argparse.SUPPRESS)
+    parsed = parser.parse_args(words, argparse.Namespace(flags=Flags(), operands=[]))
+    operands: list[str] = parsed.operands
+    if verb.nargs == argparse.REMAINDER:
+        operands = operands[1:] if operands[:1] == ["--"] else operands
+        if not operands:
+            parser.error(f"name a command, as in: {command} -- python train.py")
+    return parsed.flags, operands
 
 
 def _overview() -> _Parser:
@@ -65,6 +141,6 @@ def _overview() -> _Parser:
     )
     parser.add_argument("--version", action="version", version=f"nbcpu {__version__}")
     verbs = parser.add_subparsers(title="verbs", metavar="VERB")
-    for name, summary in _VERBS.items():
-        verbs.add_parser(name, help=summary)
+    for name, verb in _VERBS.items():
+        verbs.add_parser(name, help=verb.summary)
     return parser

@@ -1,43 +1,31 @@
-"""Profile a process that is already running, and its descendants.
-
-It only reads: the process is not stopped, changed or restarted. The recording
-ends with the process, after --duration, or at Ctrl-C or SIGTERM.
-"""
+"""`nbcpu attach`: profiles a running process by reading only. Runs in the `nbcpu` command."""
 
 from __future__ import annotations
 
-import argparse
 import sys
 import time
 
 from nbcpu.api.profiling import attach
-from nbcpu.cli import console, flags, recording
+from nbcpu.cli import console
+from nbcpu.cli.output import output_path, save_and_report
 from nbcpu.cli.signals import ENDING, KEYBOARD, Signals
+from nbcpu.model.flags import Flags
 from nbcpu.model.settings import parse_count
 
 _HIGHEST_PID = 999_999_999
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "example:\n  nbcpu attach 4242 --duration 10 -o server.nbcpu"
-    parser.add_argument("pid", metavar="PID", help="the process to watch")
-    flags.add_output(parser)
-    parser.add_argument("--duration", metavar="SECONDS", help="end the recording after this long; the process goes on")
-
-
-def run(args: argparse.Namespace) -> int:
-    pid = parse_count(args.pid, "a process id", _HIGHEST_PID)
-    duration_s, output = flags.duration_of(args), flags.output_of(args)
+def run(flags: Flags, operands: list[str]) -> int:
+    pid, output = parse_count(operands[0], "a process id", _HIGHEST_PID), output_path(flags)
     with Signals(KEYBOARD | ENDING) as signals:
-        clock = _Clock(pid, duration_s, signals)
-        try:
-            profile = attach(pid, recording.INTERVAL_S, clock.should_stop)
-        finally:
-            console.progress()
-        return int(not recording.deliver(profile._record, output, sys.stdout))
+        with console.showing_progress():
+            profile = attach(pid, flags.interval_s, _Timer(pid, flags.get("--duration"), signals).should_stop)
+        return int(not save_and_report(profile._record, output, sys.stdout))
 
 
-class _Clock:
+class _Timer:
+    """Shows how long the recording has run, and says when it is over."""
+
     def __init__(self, pid: int, duration_s: float | None, signals: Signals) -> None:
         self._pid, self._duration_s, self._signals = pid, duration_s, signals
         self._started: float | None = None

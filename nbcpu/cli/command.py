@@ -1,14 +1,11 @@
-"""The command that `nbcpu run` starts: it gets its input, output and signals as if nbcpu were not there."""
+"""The child that `nbcpu run` starts, with its input, output and signals passed through. Runs in the `nbcpu` command."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import os
-import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 
@@ -17,12 +14,12 @@ import psutil
 from nbcpu.cli.signals import ENDING, KEYBOARD, Signals, named
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.errors import BadValueError, NbcpuError
+from nbcpu.system import current_system
 
 PASSED_ON = KEYBOARD | ENDING | named("SIGUSR1", "SIGUSR2")
 
 _GRACE_S = 3.0  # for a command to end after SIGTERM
 _POLL_S = 0.02
-_PR_SET_PDEATHSIG = 1
 
 
 class StartError(NbcpuError):
@@ -47,10 +44,10 @@ class Command:
         self.out_of_time = False
         # On a terminal it must share our process group, to read keys and to get Ctrl-C and Ctrl-Z. Elsewhere it has
         # its own, so that a signal for our whole group reaches it once, through us, and not twice.
-        self._own_group = sys.platform == "linux" and not _has_terminal()
+        self._own_group = current_system().ties_to_parent and not _has_terminal()
 
     def launch(self, env: dict[str, str], cpus: Cpus | None) -> None:
-        prepare = _lead_a_group if self._own_group else None
+        prepare = _start_own_group if self._own_group else None
         try:
             with _running_on(cpus):
                 self._process = subprocess.Popen(self._argv, env=env, close_fds=False, preexec_fn=prepare)
@@ -77,7 +74,7 @@ class Command:
         return "error" if status else "ok"
 
     def end(self) -> None:
-        """Ends the command and its descendants, by force if asking does not."""
+        """Ends the command and its descendants: SIGTERM, then SIGKILL for those that remain."""
         if self._process is None or self._process.poll() is not None:
             return
         root = psutil.Process(self._process.pid)
@@ -117,23 +114,23 @@ class Command:
 
 @contextlib.contextmanager
 def _running_on(cpus: Cpus | None) -> Iterator[None]:
-    """A child inherits the mask. Set later, it would come too late for what the child had started by then."""
+    """Pins this thread, for a child to inherit. Pinning the child later would miss the threads that it had started."""
     if not cpus:
         yield
         return
-    this = psutil.Process()
-    if not hasattr(this, "cpu_affinity"):
+    system, pid = current_system(), os.getpid()
+    before = system.affinity(pid)
+    if before is None:
         raise BadValueError("--affinity cannot be used here: this system does not let a program choose its CPUs")
-    before = this.cpu_affinity()
-    this.cpu_affinity(list(cpus))
+    system.set_affinity(pid, cpus)
     try:
         yield
     finally:
-        this.cpu_affinity(before)
+        system.set_affinity(pid, before)
 
 
 def _wait_for(family: set[psutil.Process]) -> None:
-    """For a while. Those that end leave the set, and their new children join it."""
+    """Waits out the grace period at most. Processes that end leave the set, and new children join it."""
     deadline = time.monotonic() + _GRACE_S
     while family and time.monotonic() < deadline:
         time.sleep(_POLL_S)
@@ -161,7 +158,7 @@ def _group_of(pid: int) -> int | None:
         return None
 
 
-def _lead_a_group() -> None:
+def _start_own_group() -> None:
     """Runs in the child, before the command replaces it."""
     os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # the one signal that we cannot pass on
+    current_system().die_with_parent()  # SIGKILL is the one signal that we cannot pass on

@@ -1,4 +1,4 @@
-"""Reports, messages and progress, fitted to the stream that they go to."""
+"""Writes reports, messages and progress, fitted to their stream. Runs in the `nbcpu` command."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.views.terminal import ASCII_STAND_INS
+from nbcpu.views.layout import Record
+from nbcpu.views.terminal import Terminal, encodable, progress_text
+from nbcpu.views.text import plain_text
 from nbcpu.views.words import clean
 
-_WIDTH = 120  # of a report, at most
+INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses by which a shell reports SIGINT and SIGPIPE
 
 
 def say(message: str) -> None:
@@ -21,40 +23,35 @@ def say(message: str) -> None:
     _write(sys.stderr, f"nbcpu: {clean(message)}\n")
 
 
-def report(view: Callable[..., str], record: object, stream: TextIO | None) -> None:
-    color = _is_terminal(stream) and not os.environ.get("NO_COLOR")
-    _write(stream, view(record, color=color, width=_width(stream)) + "\n")
+def report(record: Record, stream: TextIO | None) -> None:
+    terminal = Terminal.of(stream)
+    _write(stream, plain_text(record, color=terminal.color, width=terminal.width) + "\n")
 
 
 def print_json(plain: dict[str, Any]) -> None:
     _write(sys.stdout, json.dumps(plain, indent=2) + "\n")
 
 
-def progress(message: str = "") -> None:
-    """A line on a terminal's stderr that the next one replaces. Without a message it is erased."""
-    if _is_terminal(sys.stderr):
-        _write(sys.stderr, f"\r\x1b[K{clean(message, _width(sys.stderr) - 1)}")
+def progress(message: str) -> None:
+    """A line on a terminal's stderr that the next one replaces."""
+    _write(sys.stderr, progress_text(message, sys.stderr))
 
 
-def _is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def _width(stream: TextIO | None) -> int:
-    with contextlib.suppress(OSError):
-        if stream is not None and (columns := os.get_terminal_size(stream.fileno()).columns):
-            return min(max(columns, 20), _WIDTH)
-    return _WIDTH
+@contextlib.contextmanager
+def showing_progress(message: str = "") -> Iterator[None]:
+    """The line of progress is erased when the block ends."""
+    progress(message)
+    try:
+        yield
+    finally:
+        progress("")
 
 
 def _write(stream: TextIO | None, text: str) -> None:
     if stream is None:  # closed before we started
         return
-    encoding = stream.encoding or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        text = text.translate(ASCII_STAND_INS).encode(encoding, "backslashreplace").decode(encoding)
     try:
-        stream.write(text)
+        stream.write(encodable(text, stream))
         stream.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python tries again as it exits

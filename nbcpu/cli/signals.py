@@ -1,16 +1,14 @@
-"""Signals as events to ask for, so that none can interrupt a recording or its saving."""
+"""Queues signals, so that none can interrupt a recording or its saving. Runs in the `nbcpu` command."""
 
 from __future__ import annotations
 
 import contextlib
 import signal
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-INTERRUPTED, BROKEN_PIPE = 130, 141  # the exit statuses by which a shell reports SIGINT and SIGPIPE
-_FROM_KERNEL = 0x80  # Linux's SI_KERNEL: the si_code of a terminal's signals
+from nbcpu.system import current_system
 
 
 def named(*names: str) -> set[int]:
@@ -44,8 +42,8 @@ class Signals:
         self._on_arrival()
 
     def learn_senders(self) -> None:
-        """From now on, tell a terminal's signals from kill's. A child would inherit this: start it first."""
-        if sys.platform == "linux":
+        """Blocks the signals, so that `take` learns who sent each. A child would inherit the block: start it first."""
+        if current_system().tells_signal_senders:
             before = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
             self._restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
 
@@ -54,6 +52,6 @@ class Signals:
         while self._arrived:
             number = self._arrived.popleft()
             yield number, number in KEYBOARD
-        if sys.platform == "linux":
-            while sent := signal.sigtimedwait(self._numbers, 0):
-                yield sent.si_signo, sent.si_signo in KEYBOARD and sent.si_code == _FROM_KERNEL
+        while pending := current_system().take_signal(self._numbers):
+            number, from_terminal = pending
+            yield number, from_terminal and number in KEYBOARD

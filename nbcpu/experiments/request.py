@@ -1,9 +1,8 @@
-"""What a search is asked to do, read from flags or keywords."""
+"""What a search is asked to do, read from flags or keywords. Runs in the kernel or the command."""
 
 from __future__ import annotations
 
 import ast
-import keyword
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -12,20 +11,23 @@ from typing import Any, TypeVar
 
 from nbcpu.model.errors import BadValueError
 from nbcpu.model.settings import (
+    DEFAULT_BUDGET_S,
     parse_affinity,
     parse_assignment,
-    parse_count,
-    parse_positive,
+    parse_budget,
+    parse_goal,
+    parse_identifier,
+    parse_jobs,
+    parse_threads,
     parse_variable_name,
     parse_wait,
 )
 
 T = TypeVar("T")
 
-GOALS = ("time", "cpu")
-MOST_JOBS = 256
 MOST_COMBINATIONS = 10_000
-_ONE_VALUE = re.compile(r"""\s*(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|[^,()\[\]{}]+|.""", re.DOTALL)
+# A quoted string, a run of ordinary characters, or one bracket or comma.
+_TOKEN = re.compile(r"""\s*(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|[^,()\[\]{}]+|.""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class TuneRequest:
     env: dict[str, str | None] = field(default_factory=dict)
     jobs: int = 1
     goal: str = "time"
-    budget_s: float = 60.0
+    budget_s: float = DEFAULT_BUDGET_S
 
     @property
     def names_an_axis(self) -> bool:
@@ -62,19 +64,17 @@ def parse_request(
     """Each argument is a flag's text, a list of them for a repeated flag, or the Python value; None is not given.
 
     Without `literal_params`, the values of `NAME=V1,V2` stay as typed, for a command line.
+    Keywords have no order, so a name that `env` sets and `unset` removes is refused.
     """
-    chosen_goal = "time" if goal is None else str(goal).strip().lower()
-    if chosen_goal not in GOALS:
-        raise BadValueError(f"the goal must be time or cpu, not {str(goal)!r}")
     request = TuneRequest(
-        threads=_axis(_words(threads), lambda word: parse_count(word, "the number of threads")),
+        threads=_axis(_words(threads), parse_threads),
         wait=_axis(_words(wait), parse_wait),
-        affinity=_axis(_several(affinity), parse_affinity),
+        affinity=_axis(_as_list(affinity), parse_affinity),
         params=_params(params or {}, literal_params),
-        env=_changes(env or {}, unset),
-        jobs=1 if jobs is None else parse_count(jobs, "the number of jobs", MOST_JOBS),
-        goal=chosen_goal,
-        budget_s=60.0 if budget is None else parse_positive(str(budget).strip().removesuffix("s"), "the budget"),
+        env=_environment(env or {}, unset),
+        jobs=1 if jobs is None else parse_jobs(jobs),
+        goal="time" if goal is None else parse_goal(goal),
+        budget_s=DEFAULT_BUDGET_S if budget is None else parse_budget(budget),
     )
     axes = (request.threads, request.wait, request.affinity, *request.params.values())
     if (combinations := math.prod(len(axis) or 1 for axis in axes)) > MOST_COMBINATIONS:
@@ -82,26 +82,26 @@ def parse_request(
     return request
 
 
-def _several(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict) else [value]
 
 
 def _words(value: object) -> list[str]:
-    return [word for item in _several(value) for word in str(item).replace(",", " ").split() or [""]]
+    return [word for item in _as_list(value) for word in str(item).replace(",", " ").split() or [""]]
 
 
 def _axis(values: Iterable[Any], parse: Callable[[Any], T]) -> tuple[T, ...]:
     return tuple(dict.fromkeys(map(parse, values)))
 
 
-def _changes(env: Mapping[str, object] | Iterable[str], unset: Iterable[str] | None) -> dict[str, str | None]:
+def _environment(env: Mapping[str, object] | Iterable[str], unset: Iterable[str] | None) -> dict[str, str | None]:
     if isinstance(env, Mapping):
-        unset = [*_several(unset), *(name for name, value in env.items() if value is None)]
+        unset = [*_as_list(unset), *(name for name, value in env.items() if value is None)]
         env = [f"{parse_variable_name(name)}={value}" for name, value in env.items() if value is not None]
-    changes: dict[str, str | None] = dict(map(parse_assignment, _several(env)))
-    for name in map(parse_variable_name, _several(unset)):
+    changes: dict[str, str | None] = dict(map(parse_assignment, _as_list(env)))
+    for name in map(parse_variable_name, _as_list(unset)):
         if changes.get(name) is not None:
             raise BadValueError(f"{name} is both set and unset")
         changes[name] = None
@@ -110,21 +110,19 @@ def _changes(env: Mapping[str, object] | Iterable[str], unset: Iterable[str] | N
 
 def _params(params: Mapping[str, Any] | Iterable[str], literal: bool) -> dict[str, tuple[Any, ...]]:
     if isinstance(params, Mapping):
-        pairs = [(name, [None] if values is None else _several(values)) for name, values in params.items()]
+        pairs = [(name, [None] if values is None else _as_list(values)) for name, values in params.items()]
     else:
-        pairs = [_param(text, literal) for text in _several(params)]
+        pairs = [_param(text, literal) for text in _as_list(params)]
     axes: dict[str, dict[object, Any]] = {}
     for name, values in pairs:
-        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-            raise BadValueError(f"{name!r} is not the name of a variable")
         if not values:
             raise BadValueError(f"the parameter {name} has no values")
-        axes.setdefault(name, {}).update({_identity(value): value for value in values})
+        axes.setdefault(parse_identifier(name), {}).update({_identity(value): value for value in values})
     return {name: tuple(values.values()) for name, values in axes.items()}
 
 
 def _identity(value: object) -> object:
-    """1, 1.0 and True are equal, yet different values to try; an array's `repr` leaves things out."""
+    """A key for dropping repeats. `==` would merge 1, 1.0 and True, and `repr` would merge large arrays."""
     return repr(value) if value is None or isinstance(value, str | int | float) else id(value)
 
 
@@ -138,7 +136,7 @@ def _param(text: str, literal: bool) -> tuple[str, list[Any]]:
 
 def _split_at_outer_commas(text: str) -> list[str]:
     parts, depth = [""], 0
-    for token in _ONE_VALUE.findall(text):
+    for token in _TOKEN.findall(text):
         depth += (token in "([{") - (token in ")]}")
         if token == "," and depth <= 0:
             parts.append("")

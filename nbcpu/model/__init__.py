@@ -1,1 +1,1 @@
-"""Plain records, and the file that holds them."""
+"""The records that all other parts exchange, and the file format. Runs in any process."""

@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user, and needs no traceback."""
+"""Errors whose message is meant for the user, and needs no traceback. Runs in any process."""
 
 
 class NbcpuError(Exception):

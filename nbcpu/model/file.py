@@ -1,4 +1,4 @@
-"""The .nbcpu file: a line that names the format, then the profile as gzipped JSON. See docs/file-format.md."""
+"""The .nbcpu file: a line that names the format, then gzipped JSON. See docs/file-format.md. Runs in any process."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import gzip
 import json
 import re
 import zlib
+from collections import Counter
 from typing import IO, Any
 
-from nbcpu.model.codec import from_plain, to_plain
+from nbcpu.model.codec import LARGEST_NUMBER, from_plain, to_plain
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
 from nbcpu.model.timeline import Series, Timeline
@@ -18,12 +19,20 @@ UNPACK_LIMIT = 128 * 2**20  # an hour of 512 threads on 128 cores unpacks to abo
 
 _SIGNATURE = b"nbcpu profile, format "
 _DEEPEST = 32
-_LARGEST_NUMBER = 1e18
 _LARGEST_BIN = 1e12
 _MOST_BINS = 2**14
 _MOST_CELLS = 2**25  # bins times tracks: a small file must not ask for a huge plot
 _MOST_CORE_TRACKS = 2**14
 _MOST_PARTS = 256
+
+# Parsed JSON takes up to 25 times its size in memory, if it is all tiny values. A profile is not: its rows spell out
+# every key. So a file may have one value, and one list or object, for each so many bytes, beyond a fixed allowance.
+_BYTES_A_VALUE, _FREE_VALUES = 14, 2**18
+_BYTES_A_CONTAINER, _FREE_CONTAINERS = 56, 2**17
+_CPU_MASK = re.compile(
+    rb'"affinity":\[([0-9,]{1,40000})\]'
+)  # not counted: each thread lists all the CPUs that it may use
+_SCAN_BYTES = 2**20
 
 
 def pack(profile: Profile) -> bytes:
@@ -34,10 +43,10 @@ def pack(profile: Profile) -> bytes:
 
 
 def unpack(file: IO[bytes], name: str) -> Profile:
-    """The profile in a file, fit for every view. `name` is what an error calls the file."""
+    """A profile that every view can draw, or an NbcpuError of one line, which calls the file `name`."""
     _read_header(file, name)
     try:
-        plain = json.loads(_inflated(file, name))
+        plain = json.loads(_text_of(file, name))
         _check_plain(plain, _DEEPEST)
         profile = from_plain(Profile, plain)
         _check_profile(profile)
@@ -45,6 +54,9 @@ def unpack(file: IO[bytes], name: str) -> Profile:
         raise NbcpuError(f"{name} is damaged: its data does not unpack") from None
     except RecursionError:
         raise NbcpuError(f"{name} is damaged: its data is nested too deeply") from None
+    except MemoryError:
+        plain = None  # frees it, so that the error can be made
+        raise NbcpuError(f"{name} is too large for the memory that is free") from None
     except ValueError as error:
         raise NbcpuError(f"{name} is damaged: {error}") from None
     return profile
@@ -65,7 +77,7 @@ def _read_header(file: IO[bytes], name: str) -> None:
         raise NbcpuError(f"{name} has format {int(match[1])}, newer than this nbcpu's {FORMAT}: upgrade nbcpu")
 
 
-def _inflated(file: IO[bytes], name: str) -> bytearray:
+def _text_of(file: IO[bytes], name: str) -> str:
     inflater, text = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS), bytearray()  # gzip, with its checksum
     while not inflater.eof:
         if not (chunk := file.read(2**16)):
@@ -74,7 +86,27 @@ def _inflated(file: IO[bytes], name: str) -> bytearray:
         if len(text) > UNPACK_LIMIT:
             raise NbcpuError(f"{name} unpacks to more than the limit of {UNPACK_LIMIT >> 20} MiB")
     _require(not (inflater.unused_data + file.read(2**16)).strip(), "more data follows the profile")
-    return text
+    _check_density(text)
+    return text.decode()
+
+
+def _check_density(text: bytearray) -> None:
+    """Counts values without parsing them, a piece at a time, and stops as soon as there are too many."""
+    values_left = _FREE_VALUES + len(text) // _BYTES_A_VALUE
+    containers_left = _FREE_CONTAINERS + len(text) // _BYTES_A_CONTAINER
+    if b"\\" in text:  # from here on, each quote opens or closes a string
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    in_string = False
+    for start in range(0, len(text), _SCAN_BYTES):
+        piece = bytes(text[start : start + _SCAN_BYTES])
+        between_quotes = piece.split(b'"')
+        structure = b"".join(between_quotes[in_string::2])
+        in_string ^= len(between_quotes) % 2 == 0
+        masks = Counter(_CPU_MASK.findall(piece))
+        listed_cpus = sum(uses * (len(set(mask.split(b","))) - 1) for mask, uses in masks.items())
+        values_left -= structure.count(b",") - listed_cpus
+        containers_left -= structure.count(b"[") + structure.count(b"{")
+        _require(values_left >= 0 and containers_left >= 0, "it holds far more values than a profile of its size")
 
 
 def _require(condition: object, fault: str) -> None:
@@ -83,12 +115,12 @@ def _require(condition: object, fault: str) -> None:
 
 
 def _check_plain(value: Any, depth: int) -> None:
-    """Also covers what the records leave untyped, such as evidence."""
+    """Limits depth and numbers everywhere, also where the records have no types, as in evidence."""
     if isinstance(value, dict | list):
         _require(depth, "its data is nested too deeply")
         for item in value.values() if isinstance(value, dict) else value:
             _check_plain(item, depth - 1)
-    elif isinstance(value, int | float) and not abs(value) < _LARGEST_NUMBER:
+    elif isinstance(value, int | float) and not abs(value) < LARGEST_NUMBER:
         raise ValueError("a number is out of range")
 
 

@@ -1,7 +1,11 @@
-"""The settings of a run, and how their values are read from what people type."""
+"""The settings of a run, and the parsers that flags and Python's keywords share. Runs in any process.
+
+Each parser takes typed text or a Python value, and raises BadValueError with a message for the user.
+"""
 
 from __future__ import annotations
 
+import keyword
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +14,16 @@ from nbcpu.model.cpus import format_cpus, parse_cpus
 from nbcpu.model.errors import BadValueError
 
 WAIT_POLICIES = ("default", "active", "passive")
+GOALS = ("time", "cpu")
+DEFAULT_INTERVAL_S = 0.01
+DEFAULT_BUDGET_S = 60.0
+MOST_JOBS = 256
 MOST_THREADS = 4096  # libgomp ends the whole process when it cannot start a thread
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Asked for, None means "as it is". Read back from a run, None means unknown."""
+    """In a request, None means "leave it as it is". In what was read back from a run, it means unknown."""
 
     threads: int | None = None
     wait: str | None = None
@@ -29,16 +37,24 @@ class Settings:
         return self.wait is not None or bool(self.env)
 
 
-def parse_count(value: object, what: str, most: int = MOST_THREADS) -> int:
+def parse_count(value: object, what: str, most: int) -> int:
     text = str(value).strip()
     if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= most:
         raise BadValueError(f"{what} must be a whole number from 1 to {most}, not {text!r}")
     return int(text)
 
 
-def parse_positive(value: object, what: str) -> float:
+def parse_threads(value: object) -> int:
+    return parse_count(value, "the number of threads", MOST_THREADS)
+
+
+def parse_jobs(value: object) -> int:
+    return parse_count(value, "the number of jobs", MOST_JOBS)
+
+
+def _parse_amount(value: object, unit: str, what: str) -> float:
     try:
-        number = float(str(value))
+        number = float(str(value).strip().removesuffix(unit))
     except ValueError:
         number = 0.0
     if not 0 < number < float("inf"):
@@ -46,19 +62,35 @@ def parse_positive(value: object, what: str) -> float:
     return number
 
 
+def parse_duration(seconds: object) -> float:
+    return _parse_amount(seconds, "s", "the duration, in seconds,")
+
+
+def parse_budget(seconds: object) -> float:
+    return _parse_amount(seconds, "s", "the budget, in seconds,")
+
+
 def parse_interval(milliseconds: object) -> float:
     """The timeline's resolution in seconds."""
-    number = parse_positive(str(milliseconds).strip().removesuffix("ms"), "the interval, in milliseconds,")
+    number = _parse_amount(milliseconds, "ms", "the interval, in milliseconds,")
     if not 1 <= number <= 60_000:
         raise BadValueError(f"the interval must be from 1 to 60000 milliseconds, not {milliseconds}")
     return number / 1000
 
 
+def _parse_choice(value: object, choices: tuple[str, ...], what: str) -> str:
+    choice = str(value).strip().lower()
+    if choice not in choices:
+        raise BadValueError(f"{what} must be {', '.join(choices[:-1])} or {choices[-1]}, not {str(value)!r}")
+    return choice
+
+
 def parse_wait(value: object) -> str:
-    policy = str(value).strip().lower()
-    if policy not in WAIT_POLICIES:
-        raise BadValueError(f"the wait policy must be default, active or passive, not {str(value)!r}")
-    return policy
+    return _parse_choice(value, WAIT_POLICIES, "the wait policy")
+
+
+def parse_goal(value: object) -> str:
+    return _parse_choice(value, GOALS, "the goal")
 
 
 def parse_affinity(value: object) -> str:
@@ -73,6 +105,12 @@ def parse_affinity(value: object) -> str:
     if not text[:1].isdigit():
         raise BadValueError(f"the affinity must be a CPU list (0-3,8), all, physical or node:N, not {str(value)!r}")
     return format_cpus(parse_cpus(text))
+
+
+def parse_identifier(name: object) -> str:
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
+        raise BadValueError(f"{name!r} is not the name of a variable")
+    return name
 
 
 def parse_variable_name(text: str) -> str:

@@ -1,1 +1,1 @@
-"""Magics and widgets."""
+"""The IPython extension: magics and widgets. Runs in the kernel."""

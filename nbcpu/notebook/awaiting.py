@@ -1,7 +1,7 @@
 """An input transformer that lets code under a magic use top-level `await`, on the kernel's own event loop.
 
 IPython decides whether a cell is a coroutine by compiling it, and the code under a magic is only a string to it.
-So where that code awaits, the call of the magic is rewritten into one that is awaited.
+So where that code awaits, the call of the magic is rewritten into one that is awaited. Runs in the kernel.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import inspect
 from typing import TYPE_CHECKING
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.notebook.flags import read_flags
+from nbcpu.notebook.flags import read_line
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -46,7 +46,7 @@ class AwaitTransformer:
         if (call.func.attr, name) not in _RUN_IN_THE_KERNEL:
             return None
         try:
-            code = read_flags("%cpuprofile", str(line)).statement if cell is None else cell
+            code = read_line("%cpuprofile", str(line))[1] if cell is None else cell
             compiled = compile(self._shell.transform_cell(code), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         except (NbcpuError, SyntaxError, ValueError):
             return None  # the magic reports it

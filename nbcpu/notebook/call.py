@@ -1,20 +1,27 @@
-"""One call of a magic, and how its ending reaches the user as if the magic were not there."""
+"""One call of a magic, and how its value or error reaches the user. Runs in the kernel."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nbcpu.model.errors import BadValueError
 from nbcpu.notebook.cell import Ending, UserCell
-from nbcpu.notebook.flags import read_flags
+from nbcpu.notebook.flags import read_line
 from nbcpu.notebook.tracebacks import fail_cell
 from nbcpu.views.words import clean_lines
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
+
+
+def reason_for(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return "the kernel has too many open files"
+    return str(error) or type(error).__name__
 
 
 class Call:
@@ -37,21 +44,20 @@ class Call:
     ) -> None:
         self.shell = shell
         self.magic = ("%" if body is None else "%%") + name
-        self.flags = read_flags(self.magic, line)
-        self.source = self.flags.statement if body is None else body
+        self.flags, statement = read_line(self.magic, line)
+        self.source = statement if body is None else body
         self.quiet = "--quiet" in self.flags
         self.can_await = can_await
         self.ending = Ending()
-        self._output = self.flags.output
         self._local_ns = local_ns
         self._streams = sys.stdout, sys.stderr  # the cell may replace them
         self._execution: Any = shell.displayhook.exec_result  # None outside a cell, as in a widget's callback
-        self._put_off: list[Callable[[], None]] = []
+        self._deferred: list[Callable[[], None]] = []
         self._is_whole_cell = self._fills_the_cell()
 
     @property
     def was_unloaded(self) -> bool:
-        """By the very code that is being profiled."""
+        """Whether the profiled code itself has unloaded the extension."""
         return "cpuprofile" not in self.shell.magics_manager.magics["cell"]
 
     def compile(self) -> UserCell | None:
@@ -67,8 +73,8 @@ class Call:
         return None
 
     def keep(self, result: object) -> None:
-        if self._output:
-            self.shell.user_ns[self._output] = result
+        if name := self.flags.get("-o"):
+            self.shell.user_ns[name] = result
 
     def end(self, ending: Ending) -> None:
         if not (self._is_whole_cell and self._execution):
@@ -83,17 +89,17 @@ class Call:
         if not (self.ending.error or (self._execution and self._execution.error_in_exec)):
             self.end(Ending(error=KeyboardInterrupt()))
 
-    def once_nothing_is_measured(self, step: Callable[[], None]) -> None:
-        """Under another magic, drawing waits for that one to end: it would count as the cell's time."""
+    def after_measuring(self, step: Callable[[], None]) -> None:
+        """Runs the step now, or once the outermost magic has ended: until then it would count as that one's time."""
         if self.running[0] is self:
-            self.catch_up()
+            self.run_deferred()
             step()
         else:
-            self.running[0]._put_off.append(step)
+            self.running[0]._deferred.append(step)
 
-    def catch_up(self) -> None:
-        while self._put_off:
-            self._put_off.pop(0)()
+    def run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop(0)()
 
     def warn(self, message: str) -> None:
         with contextlib.suppress(OSError, ValueError):  # the cell may have closed the stream
@@ -105,13 +111,13 @@ class Call:
                 print(f"nbcpu: {clean_lines(message)}", file=self._streams[0], flush=True)
 
     @contextlib.contextmanager
-    def surviving(self, failure: str) -> Iterator[None]:
-        """For work of ours whose failure must not cost the user the cell's result."""
+    def warning_on_error(self, failure: str) -> Iterator[None]:
+        """Turns a failure of ours into a warning, so that the user keeps the cell's result."""
         try:
             with contextlib.redirect_stdout(self._streams[0]), contextlib.redirect_stderr(self._streams[1]):
                 yield
         except Exception as error:
-            self.warn(f"{failure}: {str(error) or type(error).__name__}")
+            self.warn(f"{failure}: {reason_for(error)}")
 
     def _fills_the_cell(self) -> bool:
         if self._execution is None or any(outer._execution is self._execution for outer in self.running):

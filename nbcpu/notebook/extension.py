@@ -1,4 +1,4 @@
-"""`%load_ext nbcpu` and `%unload_ext nbcpu`."""
+"""`%load_ext nbcpu` and `%unload_ext nbcpu`. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,123 +1,86 @@
-"""Which flags each magic takes, and their values as typed."""
+"""Reads a magic's line into flags, and the statement that may follow them. Runs in the kernel.
+
+The line is read a word at a time, not split as by a shell, so that the statement stays exactly as it was typed.
+"""
 
 from __future__ import annotations
 
 import difflib
-import keyword
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeVar
 
 from nbcpu.model.errors import BadValueError
-from nbcpu.model.settings import (
-    Settings,
-    parse_affinity,
-    parse_assignment,
-    parse_count,
-    parse_variable_name,
-    parse_wait,
-)
-from nbcpu.notebook.lexer import Words, unquote, unwrap
+from nbcpu.model.flags import FLAGS, Flags, flags_of
 
-T = TypeVar("T")
-
-_OF_NEW_PROCESS = ("--threads", "--wait", "--affinity", "--env", "--unset", "--allow-writes")
-_OF_PROFILE = ("-o", "--quiet", "--interval", *_OF_NEW_PROCESS, "--fresh", "--save")
-ACCEPTED = {
-    "%cpuprofile": _OF_PROFILE,
-    "%%cpuprofile": _OF_PROFILE,
-    "%threads": ("-o", "--quiet", "--affinity", "--reset", "--check"),
-    "%%threads": ("-o", "--quiet", "--affinity"),
-    "%%cputune": ("-o", "--quiet", *_OF_NEW_PROCESS, "--param", "--jobs", "--goal", "--budget"),
-}
-_SWITCHES = ("--quiet", "--fresh", "--allow-writes", "--reset", "--check")
-_LISTINGS = ("--threads", "--wait", "--affinity", "--param")
+_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*\"""")
+_FLAG = re.compile(r"(--[A-Za-z][\w-]*|-o)(=|(?=\s|$))")
 
 
-@dataclass
-class Flags:
-    given: list[tuple[str, str]] = field(default_factory=list)  # in order; the N of %threads counts as --threads
-    statement: str = ""  # what follows the flags of %cpuprofile
-
-    def __contains__(self, flag: str) -> bool:
-        return bool(self.all(flag))
-
-    def all(self, flag: str) -> list[str]:
-        return [value for name, value in self.given if name == flag]
-
-    def one(self, flag: str, read: Callable[[str], T]) -> T | None:
-        values = self.all(flag)
-        if len(values) > 1:
-            raise BadValueError(f"{flag} takes one value, and got {' and '.join(map(repr, values))}")
-        return read(values[0]) if values else None
-
-    @property
-    def output(self) -> str | None:
-        return self.one("-o", _read_name)
-
-    @property
-    def environment(self) -> dict[str, str | None]:
-        changes: dict[str, str | None] = {}
-        for flag, text in self.given:
-            if flag == "--env":
-                changes.update([parse_assignment(text)])
-            elif flag == "--unset":
-                changes[parse_variable_name(text)] = None
-        return changes
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(
-            threads=self.one("--threads", lambda text: parse_count(text, "the number of threads")),
-            wait=self.one("--wait", parse_wait),
-            affinity=self.one("--affinity", parse_affinity),
-            env=self.environment,
-        )
-
-
-def read_flags(magic: str, line: str) -> Flags:
-    """`magic` is spelt with its % or %%."""
-    flags, words = Flags(), Words(line)
-    while words:
-        if flag := words.take_match(r"(--[A-Za-z][\w-]*|-o)(=|(?=\s|$))"):
-            flags.given.append(_read_flag(magic, flag, words))
+def read_line(magic: str, line: str) -> tuple[Flags, str]:
+    """The flags, and the statement of `%cpuprofile`. `magic` is spelled with its % or %%."""
+    flags, rest = Flags(), line.strip()
+    while rest and not rest.startswith("#"):
+        if match := _FLAG.match(rest):
+            rest = _read_flag(magic, flags, match[1], bool(match[2]), rest[match.end() :].lstrip())
         elif magic == "%cpuprofile":
-            words.take_match(r"--\s")
-            flags.statement = words.rest
-            break
-        elif magic.endswith("%threads") and not re.match(r"-\D", words.rest):
-            flags.given.append(("--threads", unquote(words.take())))
+            return flags, re.sub(r"^--\s+", "", rest)
         else:
-            raise _not_accepted(magic, words.take())
-    return flags
+            word, rest = _take_word(rest)
+            if magic not in ("%threads", "%%threads") or re.match(r"-\D", word):
+                raise _not_accepted(magic, word)
+            flags.add(flags_of("%cpuprofile")["--threads"], _unquote(word))  # the N of %threads
+    return flags, ""
 
 
-def _read_flag(magic: str, typed: str, words: Words) -> tuple[str, str]:
-    flag, joined = typed.removesuffix("="), typed.endswith("=")
-    if flag not in ACCEPTED[magic]:
-        raise _not_accepted(magic, flag)
-    if flag in _SWITCHES:
-        if joined:
-            raise BadValueError(f"{flag} takes no value")
-        return flag, ""
-    if not words or re.match(r"--[A-Za-z]|-o\b", words.rest):
-        raise BadValueError(f"{flag} needs a value; see {magic}?")
-    word = words.take(listing=flag in _LISTINGS)
-    return flag, unwrap(word) if flag == "--param" else unquote(word)
+def _read_flag(magic: str, flags: Flags, name: str, has_equals: bool, rest: str) -> str:
+    """Returns what is left of the line."""
+    flag = flags_of(magic).get(name)
+    if flag is None:
+        raise _not_accepted(magic, name)
+    if not flag.placeholder:
+        if has_equals:
+            raise BadValueError(f"{name} takes no value")
+        flags.add(flag)
+        return rest
+    if re.match(r"$|#|--[A-Za-z]|-o\b", rest):
+        raise BadValueError(f"{name} needs a value; see {magic}?")
+    word, rest = _take_word(rest, is_list=flag.takes_list)
+    keeps_quotes = name == "--param" and not _QUOTED.fullmatch(word)  # those inside make Python strings
+    flags.add(flag, word if keeps_quotes else _unquote(word))
+    return rest
+
+
+def _take_word(text: str, *, is_list: bool = False) -> tuple[str, str]:
+    """The first word with its quotes, and the rest. A list goes on over spaces beside a comma or inside brackets."""
+    end = depth = 0
+    while end < len(text):
+        if text[end] in "'\"":
+            quoted = _QUOTED.match(text, end)
+            if not quoted:
+                raise BadValueError(f"a quote is not closed in {text!r}")
+            end = quoted.end()
+            continue
+        if text[end].isspace() and not (is_list and (depth > 0 or _list_goes_on(text[:end], text[end:].lstrip()))):
+            break
+        depth += (text[end] in "([{") - (text[end] in ")]}")
+        end += 1
+    return text[:end], text[end:].lstrip()
+
+
+def _list_goes_on(before: str, after: str) -> bool:
+    return after.startswith(",") or (before.rstrip().endswith(",") and not re.match(r"--|-o\b|#", after))
+
+
+def _unquote(word: str) -> str:
+    """As a shell would, except that a backslash is only special before a quote: Windows paths are full of them."""
+    return _QUOTED.sub(lambda quoted: quoted[0][1:-1].replace('\\"', '"'), word)
 
 
 def _not_accepted(magic: str, word: str) -> BadValueError:
+    accepted = list(flags_of(magic))
     if not word.startswith("-"):
         return BadValueError(f"{magic} does not understand {word!r}: only flags go on its line, and code below it")
-    if others := [other for other, accepted in ACCEPTED.items() if word in accepted]:
+    if others := [other for flag in FLAGS if flag.name == word for other in flag.commands if other.startswith("%")]:
         return BadValueError(f"{word} is a flag of {' and '.join(others)}, not of {magic}")
-    if close := difflib.get_close_matches(word, ACCEPTED[magic], 1):
+    if close := difflib.get_close_matches(word, accepted, 1):
         return BadValueError(f"{magic} has no flag {word}. Did you mean {close[0]}?")
-    return BadValueError(f"{magic} has no flag {word}. It takes {', '.join(ACCEPTED[magic])}")
-
-
-def _read_name(text: str) -> str:
-    if not text.isidentifier() or keyword.iskeyword(text):
-        raise BadValueError(f"-o needs the name of a variable, not {text!r}")
-    return text
+    return BadValueError(f"{magic} has no flag {word}. It takes {', '.join(accepted)}")

@@ -1,4 +1,4 @@
-"""Interrupt: put off while nbcpu is between two states, and not overlooked while the user's code awaits."""
+"""Defers Interrupt while nbcpu starts or stops, and delivers it while the user's code awaits. Runs in the kernel."""
 
 from __future__ import annotations
 

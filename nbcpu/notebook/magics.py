@@ -1,4 +1,7 @@
-"""The functions that IPython calls. What a magic does is imported at its first use."""
+"""The functions that IPython calls for the magics. Runs in the kernel.
+
+What `%threads` and `%%cputune` do is imported at their first use, to keep `%load_ext` quick.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +15,25 @@ from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.notebook.call import Call
+from nbcpu.notebook import profiling
+from nbcpu.notebook.call import Call, reason_for
 from nbcpu.notebook.cell import Ending
 from nbcpu.notebook.coroutines import run_to_end
-from nbcpu.notebook.help import HELP
+from nbcpu.notebook.help import help_page
 from nbcpu.views.words import clean_lines
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 _MODULES = {
-    "%cpuprofile": "profiling",
-    "%%cpuprofile": "profiling",
-    "%%threads": "profiling",
-    "%threads": "threads",
-    "%%cputune": "tuning",
+    "%cpuprofile": profiling.__name__,
+    "%%cpuprofile": profiling.__name__,
+    "%%threads": profiling.__name__,
+    "%threads": "nbcpu.notebook.threads",
+    "%%cputune": "nbcpu.notebook.tuning",
 }
 MAGICS = [(magic.lstrip("%"), "cell" if magic.startswith("%%") else "line") for magic in _MODULES]
-# What holds processes, files or widgets. A module that was never imported holds none.
+# The modules that hold processes, files or widgets. One that was never imported holds none.
 _TO_SHUT_DOWN = ("nbcpu.notebook.widgets.live", "nbcpu.api.profiling")
 
 
@@ -40,7 +44,7 @@ def shut_down() -> None:
 
 
 def make_magic(shell: InteractiveShell, name: str) -> Callable[..., Any]:
-    """Both forms put the error's own traceback back while it leaves them, so that no frame of ours is in it."""
+    """The plain and the awaited form both restore an error's traceback as it leaves, to keep our frames out of it."""
 
     def magic(line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
         __tracebackhide__ = True  # Python 3.10 adds the frame regardless
@@ -64,7 +68,7 @@ def make_magic(shell: InteractiveShell, name: str) -> Callable[..., Any]:
         finally:
             ending.error.__traceback__ = traceback
 
-    magic.__name__, magic.__doc__ = name, HELP[name]
+    magic.__name__, magic.__doc__ = name, help_page(name)
     vars(magic)["awaited"] = awaited  # for awaiting.py
     marked: Callable[..., Any] = no_var_expand(needs_local_scope(magic))
     return marked
@@ -79,8 +83,8 @@ async def _perform(
             Call.running.append(call)
             stack.callback(Call.running.remove, call)
             try:
-                await importlib.import_module(f"nbcpu.notebook.{_MODULES[call.magic]}").perform(call)
-                call.catch_up()
+                await importlib.import_module(_MODULES[call.magic]).perform(call)
+                call.run_deferred()
                 if call.was_unloaded:
                     shut_down()
                 return call.ending
@@ -89,5 +93,5 @@ async def _perform(
         call.warn(f"{call.magic} was interrupted outside your code.")
         call.end_interrupted()
         return call.ending
-    except NbcpuError as error:
-        return Ending(error=UsageError(clean_lines(str(error))))
+    except (NbcpuError, OSError) as error:  # the user's own errors are never raised here, but kept in the ending
+        return Ending(error=UsageError(clean_lines(reason_for(error))))

@@ -1,62 +1,93 @@
-"""`%cpuprofile`, `%%cpuprofile` and `%%threads`."""
+"""`%cpuprofile`, `%%cpuprofile` and `%%threads`. Runs in the kernel.
+
+Only a bad flag keeps the user's code from running. So this module is loaded with the extension, and imports the
+recording inside a `try`: an import can fail too, as when the kernel has no free file descriptor.
+"""
 
 from __future__ import annotations
 
 import functools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from nbcpu.api.files import check_writable
-from nbcpu.api.profiling import Profile
-from nbcpu.api.threads import resolve_affinity
 from nbcpu.model.errors import BadValueError
-from nbcpu.model.settings import Settings, parse_interval
-from nbcpu.notebook.call import Call
+from nbcpu.notebook.call import Call, reason_for
 from nbcpu.notebook.cell import UserCell
-from nbcpu.notebook.recorded import run_recorded
-from nbcpu.notebook.showing import show_profile
+from nbcpu.notebook.interrupts import InterruptHold
 
-_DEFAULT_INTERVAL_S = 0.01
+if TYPE_CHECKING:
+    from nbcpu.api.profiling import Profile
 
 
 async def perform(call: Call) -> None:
-    settings = call.flags.settings
-    interval_s = call.flags.one("--interval", parse_interval) or _DEFAULT_INTERVAL_S
-    path = call.flags.one("--save", check_writable)  # now, since the cell may change directory
-    if settings.affinity:
-        resolve_affinity(settings.affinity)
-    cell = call.compile()
+    cell, settings = call.compile(), call.flags.settings
     if cell is None:
         return
-    deliver = functools.partial(_deliver, call, cell, settings, path)
     if "--fresh" in call.flags or settings.needs_new_process:
         from nbcpu.notebook.fresh import run_fresh
 
-        run_fresh(call, cell, settings, interval_s, deliver)
+        run_fresh(call, cell, settings, call.flags.interval_s, _deliverer(call, cell))
         return
     if cell.awaits and not call.can_await:
         raise BadValueError(f"this code awaits, which works only where {call.magic} is not inside another magic")
-    recorded = await run_recorded(cell, settings, interval_s)
-    if recorded.forked:
+    try:
+        from nbcpu.notebook.recorded import run_recorded
+
+        deliver = _deliverer(call, cell)
+        recorded = await run_recorded(cell, settings, call.flags.interval_s)  # raises only before the code runs
+    except BadValueError:
+        raise
+    except Exception as error:
+        reason = reason_for(error)
+    else:
+        if recorded.forked:
+            call.end(recorded.ending)
+            return
+        call.keep(recorded.profile)
         call.end(recorded.ending)
+        for failure in recorded.failures:
+            call.warn(failure)
+        if recorded.profile:
+            deliver(recorded.profile)
+        if recorded.interrupted:
+            raise KeyboardInterrupt
         return
-    call.keep(recorded.profile)
-    call.end(recorded.ending)
-    for failure in recorded.failures:
-        call.warn(failure)
-    if recorded.profile:
-        deliver(recorded.profile)
-    if recorded.interrupted:
+    await _run_unrecorded(call, cell, reason)  # outside the handler, or the code's own errors would chain to ours
+
+
+async def _run_unrecorded(call: Call, cell: UserCell, reason: str) -> None:
+    with InterruptHold() as hold:
+        ending = await cell.run(hold, lambda line: None)
+    call.keep(None)
+    call.end(ending)
+    unset = " and with the kernel's own threads and CPUs" * any(f in call.flags for f in ("--threads", "--affinity"))
+    call.warn(f"the code ran without a profile{unset}, because the recording could not start: {reason}")
+    if hold.arrived:
         raise KeyboardInterrupt
 
 
-def _deliver(call: Call, cell: UserCell, settings: Settings, path: Path | None, profile: Profile) -> None:
+def _deliverer(call: Call, cell: UserCell) -> functools.partial[None]:
+    """Checks the flags that depend on this machine, and returns what saves and shows the profile."""
+    from nbcpu.api.files import check_writable
+    from nbcpu.api.threads import resolve_affinity
+
+    if affinity := call.flags.get("--affinity"):
+        resolve_affinity(affinity)
+    # Made absolute now, since the code may change directory.
+    path = check_writable(call.flags.get("--save")) if "--save" in call.flags else None
+    return functools.partial(_deliver, call, cell, path)
+
+
+def _deliver(call: Call, cell: UserCell, path: Path | None, profile: Profile) -> None:
     def save_and_show() -> None:
         if path:
-            with call.surviving("the profile was not saved"):
+            with call.warning_on_error("the profile was not saved"):
                 profile.save(path)
                 call.tell(f"saved the profile to {path}")
         if not call.quiet:
-            with call.surviving("the profile could not be drawn"):
-                show_profile(call, cell, settings, profile._record)
+            with call.warning_on_error("the profile could not be drawn"):
+                from nbcpu.notebook.showing import show_profile
 
-    call.once_nothing_is_measured(save_and_show)
+                show_profile(call, cell, profile._record)
+
+    call.after_measuring(save_and_show)

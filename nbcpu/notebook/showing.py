@@ -1,23 +1,23 @@
-"""Which view a front end gets: text in a terminal, else widgets with a still copy that a saved notebook keeps."""
+"""Chooses the view: text in a terminal, else widgets and a still copy for the saved notebook. Runs in the kernel."""
 
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 from IPython.display import publish_display_data
 
 from nbcpu.model.profile import Profile
-from nbcpu.model.settings import Settings
 from nbcpu.model.threads import ThreadReport
 from nbcpu.notebook.call import Call
 from nbcpu.notebook.cell import UserCell
-from nbcpu.views import text
-from nbcpu.views.bundle import static_bundle
+from nbcpu.views.html import static_bundle
+from nbcpu.views.layout import Record
+from nbcpu.views.terminal import Terminal, encodable
+from nbcpu.views.text import plain_text
 
 if TYPE_CHECKING:
     from nbcpu.notebook.widgets.panel import Panel
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Mode = Literal["terminal", "static", "inline", "shared"]  # the last two: BokehJS in each plot, or once for all
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# In its place, a reopened notebook would say "Error displaying widget".
+# Hides the widget's output once its kernel is gone, or a reopened notebook would say "Error displaying widget".
 _HIDE_DEAD_WIDGET = """<style>
 .jp-OutputArea-child:has(.jupyter-widgets):not(:has(.nbcpu-panel)):has(+ * .%s) { display: none }
 </style>"""
@@ -40,44 +40,35 @@ def view_mode(call: Call) -> Mode:
     if forced in ("inline", "static"):
         return cast(Mode, forced)
     if forced:
-        call.warn(f"NBCPU_VIEW must be inline or static, so {forced!r} is passed over.")
+        call.warn(f"NBCPU_VIEW must be inline or static, so {forced!r} is ignored.")
     return "inline" if _in_colab() else "shared"
 
 
-def show_profile(call: Call, cell: UserCell, asked: Settings, record: Profile) -> None:
-    mode, lead = view_mode(call), call.magic == "%%threads"
-    if mode == "terminal":
-        print_text(text.profile_text, record, lead_with_threads=lead)
-        return
+def show_profile(call: Call, cell: UserCell, record: Profile) -> None:
+    lead = call.magic == "%%threads"
 
-    def panel() -> Panel:
+    def panel(inline: bool) -> Panel:
         from nbcpu.notebook.widgets.profile_panel import ProfilePanel
 
-        inline, allow_writes = mode == "inline", "--allow-writes" in call.flags
+        asked, allow_writes = call.flags.settings, "--allow-writes" in call.flags
         return ProfilePanel(call.shell, cell, asked, record, inline=inline, lead=lead, allow_writes=allow_writes)
 
-    _show(call, mode, panel, static_bundle(record, lead_with_threads=lead))
+    _show(call, record, panel, lead_with_threads=lead)
 
 
 def show_threads(call: Call, record: ThreadReport) -> None:
-    mode = view_mode(call)
-    if mode == "terminal":
-        print_text(text.threads_text, record)
-        return
-
-    def panel() -> Panel:
+    def panel(_inline: bool) -> Panel:
         from nbcpu.notebook.widgets.threads_panel import ThreadsPanel
 
         return ThreadsPanel(call.shell, record)
 
-    _show(call, mode, panel, static_bundle(record))
+    _show(call, record, panel)
 
 
-def print_text(render: Callable[..., str], record: object, **options: Any) -> None:
-    color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    report = render(record, color=color, width=min(shutil.get_terminal_size((100, 24)).columns, 120), **options)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(report.encode(encoding, "replace").decode(encoding))
+def print_text(record: Record, *, lead_with_threads: bool = False) -> None:
+    terminal = Terminal.of(sys.stdout)
+    report = plain_text(record, color=terminal.color, width=terminal.width, lead_with_threads=lead_with_threads)
+    print(encodable(report, sys.stdout))
 
 
 def publish_live(panel: Panel, still: dict[str, str] | None = None) -> None:
@@ -94,11 +85,15 @@ def publish_still(still: dict[str, str], behind: Panel | None) -> None:
     publish_display_data(still)
 
 
-def _show(call: Call, mode: Mode, make_panel: Callable[[], Panel], still: dict[str, str]) -> None:
-    panel = None
+def _show(call: Call, record: Record, make_panel: Callable[[bool], Panel], *, lead_with_threads: bool = False) -> None:
+    mode, panel = view_mode(call), None
+    if mode == "terminal":
+        print_text(record, lead_with_threads=lead_with_threads)
+        return
+    still = static_bundle(record, lead_with_threads=lead_with_threads)
     if mode != "static":
-        with call.surviving("the controls could not be shown"):
-            panel = make_panel()
+        with call.warning_on_error("the controls could not be shown"):
+            panel = make_panel(mode == "inline")
     if panel and _in_colab():
         publish_live(panel, still)  # no output can hide another there, and Colab keeps widgets in the notebook
         return

@@ -1,4 +1,4 @@
-"""`%threads`."""
+"""`%threads`. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ async def perform(call: Call) -> None:
     call.keep(Threads(record))
 
     def show() -> None:
-        with call.surviving("the threads could not be shown"):
+        with call.warning_on_error("the threads could not be shown"):
             show_threads(call, record)
 
     if not call.quiet:
-        call.once_nothing_is_measured(show)
+        call.after_measuring(show)
     if hold.arrived:
         raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Failing a cell as IPython does, for an error that nbcpu has caught in order to show the profile after it."""
+"""Fails a cell as IPython does, for an error that was caught to show the profile after it. Runs in the kernel."""
 
 from __future__ import annotations
 

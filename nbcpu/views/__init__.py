@@ -1,1 +1,1 @@
-"""Text, pictures, pages and traces of the records."""
+"""Turns records into text, HTML, pictures and traces. Start at layout.py. Runs in any process."""

@@ -1,4 +1,4 @@
-"""The rows of the heat maps: which there are, in what order, how high, and what they are called."""
+"""The rows of the heat maps: which there are, their order, heights and labels. Runs in any process."""
 
 from __future__ import annotations
 
@@ -28,19 +28,21 @@ _MOST_POOL_LABELS = 24  # beyond it only processes are labelled
 
 @dataclass(frozen=True)
 class Row:
-    """Its value in a bin is the sum of its series there, over `members`."""
+    """Two quantities, each in its own colour. In a bin, each is the sum of its series divided by `members`."""
 
     label: str
     detail: str  # for the tooltip
     group: str
     height: int
-    first: Sequence[Series]
-    second: Sequence[Series] = ()
+    first: Sequence[Series]  # a core's own load, or a thread's CPU time
+    second: Sequence[Series] = ()  # other processes' load, or the thread's spin
     members: int = 1
 
 
 @dataclass(frozen=True)
 class Band:
+    """One heat map."""
+
     kind: str  # lines, marks, gpus, cores or threads
     rows: Sequence[Row]
     labels: Sequence[tuple[float, str]]  # pixels from the top
@@ -158,13 +160,13 @@ def cores_band(profile: Profile, timeline: Timeline) -> Band:
 def threads_band(profile: Profile, timeline: Timeline) -> Band:
     """By process, then by pool. Where there are too many, neighbours in a pool share a row."""
     pools = _thread_groups(profile, timeline)
-    bunch = 1
-    while sum(math.ceil(len(tracks) / bunch) for tracks in pools.values()) > max(_MOST_THREAD_ROWS, len(pools)):
-        bunch *= 2
+    most_a_row = 1
+    while sum(math.ceil(len(tracks) / most_a_row) for tracks in pools.values()) > max(_MOST_THREAD_ROWS, len(pools)):
+        most_a_row *= 2
     used_s = {key: sum(sum(track.busy.values) for track in tracks) for key, tracks in pools.items()}
     quiet_s = _QUIET_SHARE * max(used_s.values(), default=0)
-    bunches = {key: len(pools[key]) if used_s[key] < quiet_s else bunch for key in pools}
-    sizes = {key: math.ceil(len(tracks) / bunches[key]) for key, tracks in pools.items()}
+    threads_a_row = {key: len(pools[key]) if used_s[key] < quiet_s else most_a_row for key in pools}
+    sizes = {key: math.ceil(len(tracks) / threads_a_row[key]) for key, tracks in pools.items()}
     processes = Counter(process for (process, _), size in sizes.items() for _ in range(size))
     by_pool, rows = len(pools) <= _MOST_POOL_LABELS, []
     for (process, owner), tracks in pools.items():
@@ -172,8 +174,8 @@ def threads_band(profile: Profile, timeline: Timeline) -> Band:
         group = f"{prefix}{owner} ({len(tracks)})" if by_pool else process
         sharing = sizes[process, owner] if by_pool else processes[process]
         height = max(_row_height(sum(sizes.values())), math.ceil(LABEL_PX / sharing))
-        for first in range(0, len(tracks), bunches[process, owner]):
-            some = tracks[first : first + bunches[process, owner]]
+        for first in range(0, len(tracks), threads_a_row[process, owner]):
+            some = tracks[first : first + threads_a_row[process, owner]]
             threads = [profile.threads[track.thread] for track in some]
             label = prefix + _thread_label(threads[0], alone=len(tracks) == 1)
             detail = f"{clean(process, 60)}, {clean(owner, 30)}: {_thread_detail(threads)}"

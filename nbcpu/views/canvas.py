@@ -1,4 +1,4 @@
-"""A small palette image to draw on."""
+"""A palette image to draw on, which packs into a small PNG. Runs in any process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two charts of a search, wall time and CPU time, as points and lines that any renderer can draw."""
+"""A search's two charts, wall time and CPU time, as points and lines for any renderer. Runs in any process."""
 
 from __future__ import annotations
 
@@ -66,12 +66,11 @@ def charts_of(tuning: Tuning) -> list[Chart]:
     """Against threads where those were varied; otherwise a row for each setting."""
     trials = sorted(all_trials(tuning), key=lambda trial: value_of(trial.wall) or 0)
     charts = []
-    for title, timed in (
-        ("Wall time", [(trial, trial.wall) for trial in trials if trial.wall and trial.wall.value > 0]),
-        ("CPU time", [(trial, trial.cpu) for trial in trials if trial.cpu and trial.cpu.value > 0]),
-    ):
+    for title, measure, falls_with_threads in (("Wall time", "wall", True), ("CPU time", "cpu", False)):
+        timed = [(trial, time) for trial in trials if (time := getattr(trial, measure)) and time.value > 0]
         if len({_threads(trial) for trial, _ in timed} - {0}) > 1:
-            charts.append(_against_threads(title, [pair for pair in timed if _threads(pair[0])], tuning))
+            counted = [(trial, time) for trial, time in timed if _threads(trial)]
+            charts.append(_against_threads(title, counted, tuning, falls_with_threads))
         elif timed:
             charts.append(_listed(title, timed[:_MOST_LISTED], tuning))
     return charts
@@ -118,7 +117,7 @@ def _legend(timed: Timed) -> list[tuple[str, str, str]]:
     return [(*_POLICIES.get(policy, _OTHER_POLICY), clean(policy, 20)) for policy in policies]
 
 
-def _against_threads(title: str, timed: Timed, tuning: Tuning) -> Chart:
+def _against_threads(title: str, timed: Timed, tuning: Tuning, falls_with_threads: bool) -> Chart:
     scale, y_range, y_ticks = _time_axis(timed)
     families: dict[str, dict[str, Timed]] = defaultdict(lambda: defaultdict(list))
     for trial, estimate in timed:
@@ -137,7 +136,7 @@ def _against_threads(title: str, timed: Timed, tuning: Tuning) -> Chart:
         points.append(dataclasses.replace(point, filled=any(trial is other for other, _ in joined)))
     counts = sorted({_threads(trial) for trial, _ in timed})
     fewest, first_s = min((_threads(trial), estimate.value) for trial, estimate in joined)
-    ideal = _ideal(first_s, fewest, counts[-1], tuning, title == "Wall time")
+    ideal = _ideal(first_s, fewest, counts[-1], tuning, falls_with_threads)
     curves.append(Curve("line", True, [(x, scale(value)) for x, value in ideal]))
     x_range = (math.log2(counts[0]) - 0.3, math.log2(counts[-1]) + 0.3)
     x_ticks: Ticks = []
@@ -152,16 +151,16 @@ def _against_threads(title: str, timed: Timed, tuning: Tuning) -> Chart:
 
 
 def _roles_apart(points: list[Point]) -> list[Point]:
-    """The lower of the two named points is named beneath, so that the names never meet."""
+    """Puts the lower named point's label below it, so that the two labels never overlap."""
     named = sorted((point for point in points if point.role), key=lambda point: point.y)
     return [dataclasses.replace(point, role_below=len(named) > 1 and point is named[0]) for point in points]
 
 
-def _ideal(first_s: float, fewest: int, most: int, tuning: Tuning, wall: bool) -> list[tuple[float, float]]:
+def _ideal(first_s: float, fewest: int, most: int, tuning: Tuning, falls: bool) -> list[tuple[float, float]]:
     """Perfect scaling: wall time falls with each thread that has a core, and CPU time stays."""
     cores = max(1.0, tuning.machine.capacity / max(1, tuning.best.settings.jobs))
     xs = [math.log2(fewest) + math.log2(most / fewest) * step / 48 for step in range(49)]
-    return [(x, first_s * min(fewest, cores) / min(2**x, cores) if wall else first_s) for x in xs]
+    return [(x, first_s * min(fewest, cores) / min(2**x, cores) if falls else first_s) for x in xs]
 
 
 def _listed(title: str, timed: Timed, tuning: Tuning) -> Chart:

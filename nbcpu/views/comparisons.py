@@ -1,4 +1,4 @@
-"""Tables that set runs, or the trials of a search, against their baseline."""
+"""Tables that compare runs, or the trials of a search, with their baseline. Runs in any process."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def interval_label(estimate: Estimate | None) -> str:
     return f"{figure if high.endswith(' ' + unit) else low} to {high}"
 
 
-def _alike(one: Trial, other: Trial) -> bool:
+def _same_settings(one: Trial, other: Trial) -> bool:
     try:
         return one.settings == other.settings
     except Exception:  # a parameter may be any object, and two different arrays refuse to be compared
@@ -67,22 +67,20 @@ def _alike(one: Trial, other: Trial) -> bool:
 
 
 def all_trials(tuning: Tuning) -> list[Trial]:
-    listed = any(_alike(trial, tuning.baseline) for trial in tuning.trials)
+    listed = any(_same_settings(trial, tuning.baseline) for trial in tuning.trials)
     return [*([] if listed else [tuning.baseline]), *tuning.trials]
 
 
 def role_of(trial: Trial, tuning: Tuning) -> str:
-    if _alike(trial, tuning.baseline):
+    if _same_settings(trial, tuning.baseline):
         return "baseline"
-    return "best" if tuning.improved and _alike(trial, tuning.best) else ""
+    return "best" if tuning.improved and _same_settings(trial, tuning.best) else ""
 
 
 def trial_label(trial: Trial) -> str:
-    current = "current settings"
-    label = settings_label(trial.settings, current)
-    if label == current and trial.in_force is not None and (in_force := settings_label(trial.in_force, "")):
+    if trial.settings == Settings() and trial.in_force and (in_force := settings_label(trial.in_force, "")):
         return f"current: {in_force}"
-    return label
+    return settings_label(trial.settings)
 
 
 def trials_table(tuning: Tuning) -> Table:
@@ -103,7 +101,7 @@ def trials_table(tuning: Tuning) -> Table:
             ]
         )
         order.append([None, wall, wall, cpu, cpu, share(cpu, wall), speed, len(trial.wall_s), None])
-    best = next((index for index, trial in enumerate(trials) if _alike(trial, tuning.best)), None)
+    best = next((index for index, trial in enumerate(trials) if _same_settings(trial, tuning.best)), None)
     columns = ["settings", "wall", "wall interval", "CPU", "CPU interval", "cores", "speed", "runs", "status"]
     note = "Times are medians; speed is against the baseline."
     return Table("Trials", columns, "wnnnnnnnw", rows, note, best, order)
@@ -117,7 +115,6 @@ def runs_of(tuning: Tuning) -> Runs:
 
 def _without_repeats(settings: Settings) -> Settings:
     """Without the variables that only say the thread count again."""
-    env = {
-        name: value for name, value in settings.env.items() if "THREADS" not in name or value != str(settings.threads)
-    }
+    count = str(settings.threads)
+    env = {name: value for name, value in settings.env.items() if not (name.endswith("_THREADS") and value == count)}
     return dataclasses.replace(settings, env=env)

@@ -1,21 +1,74 @@
-"""The HTML of each part of a view. A fragment brings its own style, and takes its colours from the page."""
+"""Renders a layout as HTML: for widgets, for a notebook's stored output, and as a page. Runs in any process.
+
+Each public function returns a fragment, which brings its own style and takes its colours from the page.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import base64
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
-from nbcpu.views import tables, verdict
-from nbcpu.views.comparisons import Runs, runs_table, trials_table
-from nbcpu.views.machine import report_facts, run_facts
-from nbcpu.views.markup import asset, code_block, escape, facts, folded, fragment, grid, paragraph, prose, titled
-from nbcpu.views.recipe import recipe_blocks
+from nbcpu.views import layout, plots, png
+from nbcpu.views.comparisons import Runs, runs_of, runs_table, trials_table
+from nbcpu.views.layout import Block, Record, Slot, layout_of
+from nbcpu.views.markup import (
+    asset,
+    code_block,
+    escape,
+    facts,
+    folded,
+    fragment,
+    grid,
+    paragraph,
+    picture,
+    prose,
+    titled,
+)
+from nbcpu.views.tables import Table
+from nbcpu.views.text import plain_text
 from nbcpu.views.words import clean, evidence_label, finding_name
 
 _SIGNS = {"ok": "✓", "note": "i", "problem": "!"}  # so that colour is never the only sign
+
+
+def sections(record: Record, *, lead_with_threads: bool = False, inline: bool = False) -> dict[Slot, str]:
+    """Each slot of the record's layout, in order, with interactive plots. An empty slot is an empty string.
+
+    Unless `inline`, the page must also hold `plots.library_html()`.
+    """
+    renderer = _Renderer(inline=inline)
+    slots = layout_of(record, lead_with_threads=lead_with_threads)
+    return {slot: fragment(renderer.blocks(blocks)) for slot, blocks in slots.items()}
+
+
+def static_bundle(record: Record, *, lead_with_threads: bool = False) -> dict[str, str]:
+    """What a notebook stores: text and a picture, with no script and no widget.
+
+    A front end shows only one type of the bundle, so the HTML holds the picture too.
+    """
+    still = b"" if isinstance(record, ThreadReport) else png.png_of(record)
+    slots = layout_of(record, lead_with_threads=lead_with_threads)
+    return {
+        "text/plain": plain_text(record, lead_with_threads=lead_with_threads),
+        "text/html": fragment(*map(_Renderer(still=still).blocks, slots.values())),
+        **({"image/png": base64.b64encode(still).decode()} if still else {}),
+    }
+
+
+def page(record: Record) -> str:
+    """A whole document, which needs no server and no network."""
+    title = (record.title if isinstance(record, Profile) else "") or "CPU profile"
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
+        f"<title>{escape(clean(title, 80))} - nbcpu</title><style>{asset('page.css')}</style></head>\n"
+        f"<body>{plots.library_html()}{joined(*sections(record).values())}</body></html>\n"
+    )
 
 
 def joined(*fragments: str) -> str:
@@ -24,111 +77,133 @@ def joined(*fragments: str) -> str:
     return style + "".join(piece.replace(style, "") for piece in fragments)
 
 
-def verdict_html(profile: Profile) -> str:
-    title = f'<p class="dim"><code>{escape(clean(profile.title, 300))}</code></p>' if profile.title else ""
-    opening = _opening(verdict.profile_verdict(profile), verdict.profile_figures(profile))
-    return fragment(title, opening, paragraph(verdict.cpu_account(profile), "dim"))
+def threads_html(report: ThreadReport) -> str:
+    return joined(*sections(report).values())
 
 
 def finding_html(finding: Finding) -> str:
     return fragment(_finding(finding))
 
 
-def findings_html(findings: Sequence[Finding]) -> str:
-    return fragment(*map(_finding, findings))
-
-
-def notices_html(notices: Sequence[str]) -> str:
-    return fragment(_notices(notices))
-
-
 def message_html(text: str, severity: str = "note") -> str:
-    return fragment(_card(severity, "".join(map(paragraph, text.split("\n")))))
+    return _html_of(layout.Message(text.split("\n"), severity))
 
 
 def code_html(title: str, code: str) -> str:
     return fragment(titled(title, code_block(code)))
 
 
-def pool_use_html(profile: Profile) -> str:
-    return fragment(_titled(tables.pool_use_table(profile)), _titled(tables.threads_table(profile)))
-
-
-def details_html(profile: Profile, lead_with_threads: bool = False) -> str:
-    """The tables under the plots. A healthy run has them folded away."""
-    if verdict.is_brief(profile):
-        return ""
-    troubled = bool(verdict.problems_of(profile))
-    more = [tables.profile_pools_table(profile), tables.libraries_table(profile)]
-    if not lead_with_threads:
-        more.insert(0, tables.threads_table(profile))
-    machines = [titled("Machine", facts(run_facts(host))) for host in verdict.hosts_of(profile)]
-    return fragment(
-        _titled(tables.hosts_table(profile)),
-        folded("Lines", grid(tables.lines_table(profile)), opened=troubled) if profile.lines else "",
-        folded("Threads, pools, libraries and machine", "".join([*map(_titled, more), *machines])),
-    )
-
-
-def threads_html(report: ThreadReport) -> str:
-    pieces = [_card("note", "".join(map(paragraph, report.changes)))]
-    if check := report.check:
-        outcome = "<b>Check passed.</b>" if check.passed else "<b>Check failed.</b>"
-        pieces.append(_card("ok" if check.passed else "problem", f"<p>{outcome} {prose(check.message)}</p>"))
-    return fragment(
-        *pieces,
-        *map(_finding, report.findings),
-        _titled(tables.pools_table(report.pools)) or titled("Pools", paragraph("No thread pool is loaded.", "dim")),
-        _titled(tables.owners_table(report.threads)),
-        folded("Each thread", grid(tables.each_thread_table(report.threads))),
-        titled("Machine", facts(report_facts(report))),
-        _notices(report.notices),
-    )
-
-
 def runs_html(runs: Runs, baseline: int = 0, chosen: int | None = None) -> str:
-    return fragment(_titled(runs_table(runs, baseline, chosen)))
-
-
-def tuning_verdict_html(tuning: Tuning) -> str:
-    opening = _opening(verdict.tuning_verdict(tuning), verdict.tuning_figures(tuning))
-    return fragment(opening, _card("note", "".join(map(paragraph, tuning.notices))))
+    return _html_of(runs_table(runs, baseline, chosen))
 
 
 def trials_html(tuning: Tuning) -> str:
-    return fragment(_titled(trials_table(tuning)))
+    return _html_of(trials_table(tuning))
 
 
 def recipe_html(recipe: Recipe) -> str:
-    blocks = enumerate(recipe_blocks(recipe))
-    return fragment(
-        *(folded(f"Recipe: {title}", code_block(code), opened=not index) for index, (title, code) in blocks)
-    )
+    return _html_of(*layout.recipe_layout(recipe))
 
 
-def _titled(table: tables.Table) -> str:
-    return titled(table.title, grid(table))
+def _html_of(*blocks: Block) -> str:
+    return fragment(_Renderer().blocks(blocks))
+
+
+@dataclass(frozen=True)
+class _Renderer:
+    inline: bool = False  # each plot carries its own BokehJS
+    still: bytes | None = None  # the picture that replaces the plots; None in a live view
+
+    def blocks(self, blocks: Iterable[Block]) -> str:
+        return "".join(map(self._block, blocks))
+
+    def _block(self, block: Block) -> str:
+        match block:
+            case layout.Opening():
+                return _opening(block)
+            case layout.Advice(finding):
+                return _finding(finding)
+            case layout.Message(paragraphs, severity, headline) if headline:
+                return _card(severity, f"<p><b>{prose(headline)}.</b> {prose(' '.join(paragraphs))}</p>")
+            case layout.Message(paragraphs, severity):
+                return _card(severity, "".join(map(paragraph, paragraphs)))
+            case layout.Notices(notices, prominent=True):
+                return self._block(layout.Message(notices))
+            case layout.Notices(notices):
+                return "".join(paragraph(f"Notice: {notice}", "dim") for notice in notices)
+            case layout.Facts(title, pairs):
+                return titled(title, facts(pairs))
+            case layout.Code(title, code, opened):
+                return folded(f"Recipe: {title}", code_block(code), opened)
+            case layout.Plots(record):
+                return self._plots(record)
+            case layout.Comparison(tuning):
+                return self._comparison(tuning)
+            case layout.Folded(title, [Table() as table], opened):  # the fold's title serves for both
+                return folded(title, grid(table), opened)
+            case layout.Folded(title, blocks, opened):
+                return folded(title, self.blocks(blocks), opened)
+            case Table():
+                return titled(block.title, grid(block))
+
+    def _plots(self, record: Profile | Tuning) -> str:
+        if self.still is not None:
+            return picture(self.still, "Plots of the figures above") if self.still else ""
+        if isinstance(record, Profile):
+            return plots.profile_frame(record, self.inline)
+        return plots.tuning_frame(record, self.inline)
+
+    def _comparison(self, tuning: Tuning) -> str:
+        if self.still is not None:
+            return self._block(runs_table(runs_of(tuning))) if tuning.improved else ""
+        sides = ""
+        for name, run in runs_of(tuning):
+            slots = layout_of(run)
+            sides += f"<div>{titled(name.title(), self.blocks(slots[Slot.OPENING] + slots[Slot.PLOTS]))}</div>"
+        return sides and f'<div class="pair">{sides}</div>'
 
 
 def _card(severity: str, content: str) -> str:
     return f'<div class="card {severity if severity in _SIGNS else "note"}">{content}</div>' if content else ""
 
 
-def _opening(said: verdict.Verdict, figures: list[verdict.Figure]) -> str:
-    sign = f'<span class="sign" aria-hidden="true">{_SIGNS[said.severity]}</span> '
-    shown = "".join(f'<div><b>{escape(f.value)}</b> <span class="dim">{escape(f.label)}</span></div>' for f in figures)
-    return f'<p class="verdict {said.severity}">{sign}{prose(said.sentence)}</p><div class="figures">{shown}</div>'
+def _opening(opening: layout.Opening) -> str:
+    title = f'<p class="dim"><code>{escape(clean(opening.title, 300))}</code></p>' if opening.title else ""
+    severity = opening.verdict.severity
+    sign = f'<span class="sign" aria-hidden="true">{_SIGNS[severity]}</span>'
+    figures = "".join(
+        f'<div><b>{escape(figure.value)}</b> <span class="dim">{escape(figure.label)}</span></div>'
+        for figure in opening.figures
+    )
+    return (
+        f'{title}<p class="verdict {severity}">{sign} {prose(opening.verdict.sentence)}</p>'
+        f'<div class="figures">{figures}</div>{paragraph(opening.footnote, "dim")}'
+    )
 
 
 def _finding(finding: Finding) -> str:
     rest = finding.message[len(finding.headline) :]
     fix = f"<p><b>Fix:</b> {prose(finding.fix.text)}</p>" if finding.fix.text else ""
-    evidence = filter(
-        None, [f"{finding.severity}: {finding_name(finding)}", evidence_label(finding.evidence, finding.cost_s)]
-    )
-    content = f"<p><b>{prose(finding.headline)}</b>{prose(rest)}</p>{fix}{paragraph(' · '.join(evidence), 'dim')}"
-    return _card(finding.severity, content)
+    evidence = [f"{finding.severity}: {finding_name(finding)}", evidence_label(finding.evidence, finding.cost_s)]
+    footer = paragraph(" · ".join(filter(None, evidence)), "dim")
+    return _card(finding.severity, f"<p><b>{prose(finding.headline)}</b>{prose(rest)}</p>{fix}{footer}")
 
 
-def _notices(notices: Sequence[str]) -> str:
-    return "".join(paragraph(f"Notice: {notice}", "dim") for notice in notices)
+def verdict_html(profile: Profile) -> str:  # MOVED to sections()[Slot.OPENING]
+    return _html_of(*layout_of(profile)[Slot.OPENING])
+
+
+def pool_use_html(profile: Profile) -> str:  # MOVED to sections()[Slot.OPENING]
+    return _html_of(*layout_of(profile, lead_with_threads=True)[Slot.OPENING][:2])
+
+
+def details_html(profile: Profile, lead: bool) -> str:  # MOVED to sections()[Slot.DETAILS]
+    return _html_of(*layout_of(profile, lead_with_threads=lead)[Slot.DETAILS][:-1])
+
+
+def notices_html(notices: tuple[str, ...]) -> str:  # MOVED to sections()[Slot.DETAILS]
+    return _html_of(layout.Notices(notices))
+
+
+def tuning_verdict_html(tuning: Tuning) -> str:  # MOVED to sections()[Slot.OPENING]
+    return _html_of(*layout_of(tuning)[Slot.OPENING])

@@ -1,4 +1,4 @@
-"""The machine, and the conditions of a run on it, as pairs of a name and a text."""
+"""The machine, and the conditions of a run on it, as pairs of a name and a text. Runs in any process."""
 
 from __future__ import annotations
 

@@ -1,16 +1,17 @@
-"""The pieces that HTML views are made of. Whatever text they are given stays text."""
+"""The pieces that HTML views are made of. They escape whatever text they are given. Runs in any process."""
 
 from __future__ import annotations
 
 import base64
 import functools
 import html
+from collections.abc import Sequence
 from pathlib import Path
 
 from nbcpu.views.tables import Table, without
 from nbcpu.views.words import clean, clean_lines, code_spans
 
-# An attribute, because a widget's HTML runs no <script>. Rows without a value go last either way.
+# Sorts a table by the clicked column, with empty cells last. It is an attribute: a widget's HTML runs no <script>.
 _SORT = """const head = this.parentNode, body = this.closest('table').tBodies[0], column = this.cellIndex;
 const sign = this.getAttribute('aria-sort') == 'ascending' ? -1 : 1;
 for (const cell of head.cells) cell.removeAttribute('aria-sort');
@@ -27,7 +28,7 @@ def asset(name: str) -> str:
 
 
 def fragment(*pieces: str) -> str:
-    """Pieces with their style, kept from MathJax: a user's `$` is no formula."""
+    """The pieces with their style. MathJax is told to skip them, or it would read a user's `$` as a formula."""
     if not any(pieces):
         return ""
     return (
@@ -64,7 +65,7 @@ def titled(title: str, content: str) -> str:
     return f'<p class="title">{escape(title)}</p>{content}' if content else ""
 
 
-def facts(pairs: list[tuple[str, str]]) -> str:
+def facts(pairs: Sequence[tuple[str, str]]) -> str:
     rows = "".join(f'<tr><th>{escape(name)}</th><td class="w">{escape(text)}</td></tr>' for name, text in pairs)
     return f"<table>{rows}</table>"
 

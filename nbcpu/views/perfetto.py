@@ -1,4 +1,4 @@
-"""A profile in Chrome's Trace Event Format, which Perfetto opens."""
+"""A profile in Chrome's Trace Event Format, which Perfetto opens. Runs in any process."""
 
 from __future__ import annotations
 

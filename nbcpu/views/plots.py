@@ -1,4 +1,4 @@
-"""Interactive plots: an iframe in which the scripts in web/ build a Bokeh document from a payload.
+"""Interactive plots: an iframe in which the scripts in web/ build a Bokeh document. Runs in any process.
 
 The bokeh package is never imported, because it imports NumPy: only its bundle of BokehJS is read.
 """
@@ -21,9 +21,7 @@ from nbcpu.model.tuning import Tuning
 from nbcpu.views import png
 from nbcpu.views.bands import Band, line_sources
 from nbcpu.views.charts import charts_of
-from nbcpu.views.comparisons import runs_of
-from nbcpu.views.html import joined, verdict_html
-from nbcpu.views.markup import asset, escape, fragment, picture, titled
+from nbcpu.views.markup import asset, escape, picture
 from nbcpu.views.scene import COLOURS, GAMMA, Scene, scenes_of
 from nbcpu.views.words import clean
 
@@ -62,15 +60,7 @@ def tuning_frame(record: Tuning, inline: bool = False) -> str:
         return ""
     packed = _packed_payload({"charts": [dataclasses.asdict(chart) for chart in charts]})
     height = max(map(png.chart_height, charts))
-    return _frame("Wall time and CPU time of each trial", packed, png.tuning_png(record), height, inline)
-
-
-def comparison_html(record: Tuning, inline: bool = False) -> str:
-    """The profile of the best settings beside the baseline's."""
-    sides = [titled(name.title(), verdict_html(run) + profile_frame(run, inline)) for name, run in runs_of(record)]
-    if not sides:
-        return ""
-    return joined(fragment('<div class="pair">', *(f"<div>{side}</div>" for side in sides), "</div>"))
+    return _frame("Wall time and CPU time of each trial", packed, png.png_of(record), height, inline)
 
 
 @functools.cache
@@ -141,3 +131,10 @@ def _band(scene: Scene, band: Band, columns: int) -> Payload:
         # A character a cell, from "(" on: gzip packs that far better than it does base64.
         "layers": [layer.point(_CHARACTERS).tobytes().decode("ascii") for layer in layers],
     }
+
+
+def comparison_html(record: Tuning, inline: bool = False) -> str:  # MOVED to html.sections()[Slot.COMPARISON]
+    from nbcpu.views import html as views
+    from nbcpu.views.layout import Slot
+
+    return views.sections(record, inline=inline)[Slot.COMPARISON]

@@ -1,4 +1,4 @@
-"""Still pictures of the plots, small enough to keep in a notebook."""
+"""Still pictures of the plots, small enough to keep in a notebook. Runs in any process."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ WIDTH = 900
 HEADING_PX, TOTAL_PX, AXIS_PX = 24, 110, 26
 _LEFT, _RIGHT = 170, WIDTH - 14
 _BYTES_A_HOST = 28_000  # a notebook holds each picture twice, in base64: five results stay under 500 KB
-_DETAILS = ((_RIGHT - _LEFT, 15), (360, 4), (180, 4), (120, 4), (60, 4), (30, 3))  # columns and shades, until it fits
+# Columns and shades, tried in turn until the picture is small enough.
+_RESOLUTIONS = ((_RIGHT - _LEFT, 15), (360, 4), (180, 4), (120, 4), (60, 4), (30, 3))
 _RULE, _TAIL = shade("ink", 0.27), shade("ink", 0.07)
 
 
@@ -26,9 +27,9 @@ def scene_height(scene: Scene) -> int:
     return HEADING_PX * bool(scene.host) + bands + HEADING_PX + TOTAL_PX + AXIS_PX
 
 
-def profile_png(record: Profile) -> bytes:
-    """Empty where the run has nothing to draw."""
-    return scenes_png(scenes_of(record))
+def png_of(record: Profile | Tuning) -> bytes:
+    """Empty where there is nothing to draw."""
+    return scenes_png(scenes_of(record)) if isinstance(record, Profile) else _charts_png(charts_of(record))
 
 
 def scenes_png(scenes: list[Scene]) -> bytes:
@@ -38,7 +39,7 @@ def scenes_png(scenes: list[Scene]) -> bytes:
     end_s = max(scene.end_s for scene in scenes)
     tops = itertools.accumulate(map(scene_height, scenes), initial=0)
     painters = [_ScenePainter(canvas, scene, top, end_s) for scene, top in zip(scenes, tops, strict=False)]
-    for columns, shades in _DETAILS:
+    for columns, shades in _RESOLUTIONS:
         for painter in painters:
             painter.paint_plots(columns, shades)
         if len(png := canvas.png()) <= _BYTES_A_HOST * len(scenes):
@@ -168,9 +169,7 @@ def chart_height(chart: Chart) -> int:
     return 2 * HEADING_PX + chart.height + AXIS_PX
 
 
-def tuning_png(record: Tuning) -> bytes:
-    """Empty where no trial was timed."""
-    charts = charts_of(record)
+def _charts_png(charts: list[Chart]) -> bytes:
     if not charts:
         return b""
     canvas = Canvas(WIDTH, max(map(chart_height, charts)))

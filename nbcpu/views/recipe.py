@@ -1,4 +1,4 @@
-"""A recipe in the three forms that people paste: Python, a shell, and a kernel spec."""
+"""A recipe in the three forms that people paste: Python, shell and kernel spec. Runs in any process."""
 
 from __future__ import annotations
 

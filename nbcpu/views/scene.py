@@ -1,6 +1,6 @@
-"""What the plots of a profile show. The picture and the interactive plots are drawn from the same scenes.
+"""What the plots of a profile show, for both the picture and the interactive plots. Runs in any process.
 
-Pillow does the arithmetic on whole heat maps, where NumPy must not be imported.
+Pillow does the arithmetic on heat maps, because importing NumPy would start OpenBLAS in the measured process.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from nbcpu.views.charts import round_steps
 from nbcpu.views.verdict import hosts_of, is_brief, is_estimated
 from nbcpu.views.words import clean
 
-# The scheduler accounts in ticks of up to 10 ms, so finer detail is noise. Others' load is a difference of two
-# such accounts, and noisier. perf's samples have exact times, and need only be a few to a window.
+# Widths of the smoothing window. The scheduler counts in ticks of up to 10 ms, so finer detail is noise. Other
+# processes' load is the difference of two such counts, and noisier. perf's samples have exact times, and need less.
 _SMOOTH_SAMPLED_S = 0.01
 _SMOOTH_S = 0.02
 _SMOOTH_OTHERS_S = 0.06
@@ -45,7 +45,7 @@ Legend = list[tuple[str, str]]  # a colour's name, and what it stands for
 
 @dataclass(frozen=True)
 class Scene:
-    """One host."""
+    """The plots of one host."""
 
     profile: Profile
     timeline: Timeline
@@ -72,7 +72,7 @@ class Scene:
         """Cores in use for work, spin and system, bin by bin."""
         line = self.timeline
         layers = [_rates(series, line, self.window_s) for series in (line.work, line.spin, line.system)]
-        return _within(layers, max(1, len(self.profile.machine.cpus)))
+        return _capped(layers, max(1, len(self.profile.machine.cpus)))
 
     def ceiling(self, stack: list[list[float]]) -> float:
         """The top of the plot of totals: the allowed cores, unless that would flatten a small load."""
@@ -171,7 +171,7 @@ def _rates(series: Series, timeline: Timeline, window_s: float) -> list[float]:
     return [max(0.0, until(end) - until(start)) / (end - start) for start, end in windows]
 
 
-def _within(layers: list[list[float]], cpus: int) -> list[list[float]]:
+def _capped(layers: list[list[float]], cpus: int) -> list[list[float]]:
     """A bin that holds more than the CPUs can do was accounted late: its excess moves to the bins before it."""
     excess = [0.0] * len(layers)
     for index in reversed(range(len(layers[0]))):

@@ -1,10 +1,11 @@
-"""The tables of the views, as cells of text: the terminal and HTML lay out the same ones."""
+"""The tables of a report, as cells of text that text.py and html.py both lay out. Runs in any process."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 
 from nbcpu.model.cpus import format_cpus
 from nbcpu.model.profile import Profile
@@ -13,6 +14,8 @@ from nbcpu.views.verdict import hosts_of, is_estimated
 from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, share
 
 _MOST_ROWS = 24  # the rest is in to_dict() and to_frame()
+_AnyPath = PureWindowsPath  # it splits at both kinds of slash, and a profile may come from any system
+_NO_POOL = "No thread pool is loaded."
 _OWNER_ORDER = {"main": 0, "python": 1, "unknown": 3}  # the pools come between
 
 
@@ -24,9 +27,9 @@ class Table:
     columns: Sequence[str]
     kinds: str
     rows: Sequence[Sequence[str]]
-    note: str = ""
+    note: str = ""  # under the rows; alone if there are none
     strong: int | None = None  # the row to highlight
-    order: Sequence[Sequence[float | None]] = field(default_factory=tuple)  # sort keys, where it can be sorted
+    order: Sequence[Sequence[float | None]] = ()  # sort keys, where it can be sorted
 
 
 def total(values: Iterable[float | None]) -> float | None:
@@ -45,7 +48,7 @@ def process_names(processes: Sequence[Process]) -> dict[tuple[str, int], str]:
     return {(p.host, p.pid): p.name if uses[p.host, p.name] == 1 else f"{p.name} {p.pid}" for p in processes}
 
 
-def _places(profile: Profile) -> dict[tuple[str, int], str]:
+def _process_labels(profile: Profile) -> dict[tuple[str, int], str]:
     names = process_names(profile.processes)
     return {key: f"{key[0]}: {name}" for key, name in names.items()} if profile.parts else names
 
@@ -58,7 +61,7 @@ def lines_table(profile: Profile) -> Table:
     longest = sorted(profile.lines, key=lambda line: -max(line.wall_s, line.cpu_s or 0))[:_MOST_ROWS]
     rows = [
         [
-            str(line.line) if line.file is None else f"{line.file.rpartition('/')[2]}:{line.line}",
+            str(line.line) if line.file is None else f"{_AnyPath(line.file).name}:{line.line}",
             seconds(line.wall_s),
             seconds(line.cpu_s),
             about(seconds(line.spin_s), is_estimated(profile)),
@@ -92,7 +95,7 @@ def hosts_table(profile: Profile) -> Table:
     return Table("Hosts", ["host", "wall", "CPU", "cores used", "spin", "command"], "tnnnnc", rows)
 
 
-def _tally(words: Iterable[str], most: int) -> str:
+def _most_common(words: Iterable[str], most: int) -> str:
     common = Counter(words).most_common()
     shown = [word if uses == 1 else f"{word} ({uses})" for word, uses in common[:most]]
     return ", ".join(shown + ["…"] * (len(common) > most))
@@ -105,7 +108,7 @@ def _masks(threads: Sequence[Thread]) -> str:
     return f"{format_cpus(set().union(*masks))} ({len(masks)} masks)"
 
 
-def _members(threads: Sequence[Thread]) -> str:
+def _thread_count(threads: Sequence[Thread]) -> str:
     listed = sum(thread.tid is not None for thread in threads)
     return str(listed) if listed == len(threads) else f"{listed}+" if listed else "many"
 
@@ -119,17 +122,17 @@ def _by_owner(threads: Iterable[Thread]) -> dict[tuple[str, int, str], list[Thre
 
 def threads_table(profile: Profile) -> Table:
     """The busiest groups of threads, by process and owner."""
-    groups, places = _by_owner(profile.threads), _places(profile)
-    rank = {key: index for index, key in enumerate(places)}
+    groups, labels = _by_owner(profile.threads), _process_labels(profile)
+    rank = {key: index for index, key in enumerate(labels)}
     busiest = sorted(groups, key=lambda key: -(total(t.cpu_s for t in groups[key]) or 0))[:_MOST_ROWS]
     rows = []
     for key in sorted(busiest, key=lambda key: (rank.get(key[:2], len(rank)), key[:2], owner_order(key[2]))):
         threads = groups[key]
         rows.append(
             [
-                places.get(key[:2], threads[0].name if threads[0].tid is None else f"pid {key[1]}"),
+                labels.get(key[:2], threads[0].name if threads[0].tid is None else f"pid {key[1]}"),
                 key[2],
-                _members(threads),
+                _thread_count(threads),
                 seconds(total(thread.cpu_s for thread in threads)),
                 about(seconds(total(thread.spin_s for thread in threads)), is_estimated(profile)),
                 seconds(total(thread.sys_s for thread in threads)),
@@ -142,15 +145,15 @@ def threads_table(profile: Profile) -> Table:
 
 
 def owners_table(threads: Sequence[Thread]) -> Table:
-    """What these threads are: every live one, by owner."""
+    """Live threads, a row for each owner."""
     groups = _by_owner(threads)
     rows = [
         [
             key[2],
-            _members(group),
+            _thread_count(group),
             seconds(total(t.cpu_s for t in group)),
             _masks(group),
-            _tally((t.name for t in group), 12),
+            _most_common((t.name for t in group), 12),
         ]
         for key, group in sorted(groups.items(), key=lambda item: owner_order(item[0][2]))
     ]
@@ -180,22 +183,26 @@ def _library(pool: Pool) -> str:
     return f"{pool.library} {pool.version or ''}".strip()
 
 
-def pools_table(pools: Sequence[Pool], places: dict[tuple[str, int], str] | None = None) -> Table:
-    """With `places`, pools that are alike in several processes share a row."""
+def pools_table(pools: Sequence[Pool], labels: dict[tuple[str, int], str] | None = None) -> Table:
+    """With `labels`, pools that are alike in several processes share a row."""
     copies = Counter(pool.library for pool in {(pool.library, pool.path): pool for pool in pools}.values())
     alike = defaultdict(list)
     for pool in pools:
-        folder = (pool.path or "").replace("\\", "/").split("/")[-3:-1] if copies[pool.library] > 1 else []
+        folder = _AnyPath(pool.path or "").parts[1:-1][-2:] if copies[pool.library] > 1 else ()
         name = f"{_library(pool)} ({'/'.join(folder)})" if folder else _library(pool)
         cells = (name, known(pool.threads), _waiting(pool), known(pool.binding), _sources(pool))
-        alike[cells].append((places or {}).get((pool.host, pool.pid), f"pid {pool.pid}"))
-    rows = [[*cells, _tally(users, 4) if places else ""] for cells, users in alike.items()]
+        alike[cells].append((labels or {}).get((pool.host, pool.pid), f"pid {pool.pid}"))
+    rows = [[*cells, _most_common(users, 4) if labels else ""] for cells, users in alike.items()]
     return Table("Pools", ["pool", "threads", "wait policy", "binding", "set by", "in"], "tnttww", rows)
+
+
+def loaded_pools_table(pools: Sequence[Pool]) -> Table:
+    return replace(pools_table(pools), note="" if pools else _NO_POOL)
 
 
 def profile_pools_table(profile: Profile) -> Table:
     several = len({(pool.host, pool.pid) for pool in profile.pools}) > 1 or len(hosts_of(profile)) > 1
-    return pools_table(profile.pools, _places(profile) if several else None)
+    return pools_table(profile.pools, _process_labels(profile) if several else None)
 
 
 def pool_use_table(profile: Profile) -> Table:
@@ -211,23 +218,22 @@ def pool_use_table(profile: Profile) -> Table:
             "loaded" if old is None else "" if old.threads == pool.threads else f"resized from {known(old.threads)}"
         )
         workers = [t for t in profile.threads if (t.pid, t.owner) == (pool.pid, pool.owner) and t.cpu_s]
+        # Several runtimes share the owner "openmp". torch has no threads but its runtime's.
         if any(other.owner == pool.owner and other.path in {t.runtime for t in workers} for other in profile.pools):
             workers = [t for t in workers if t.runtime in (None, pool.path) or pool.library == "torch"]
         use = f"{count(len(workers), pool.owner + ' worker')}, {seconds(total(t.cpu_s for t in workers))} of CPU"
         rows.append([_library(pool), known(pool.threads), _waiting(pool), change, use if workers else "no worker ran"])
-    note = "The calling thread takes a share of each pool's work." if rows else "No thread pool is loaded."
+    note = "The calling thread takes a share of each pool's work." if rows else _NO_POOL
     return Table("Pools in this cell", ["pool", "threads", "wait policy", "change", "use"], "tnttw", rows, note)
 
 
 def without(table: Table, columns: Sequence[str] = ()) -> Table:
     """The table without these columns, and without any that is empty."""
     kept = [at for at, name in enumerate(table.columns) if name not in columns and any(row[at] for row in table.rows)]
-    return Table(
-        table.title,
-        [table.columns[index] for index in kept],
-        "".join(table.kinds[index] for index in kept),
-        [[row[index] for index in kept] for row in table.rows],
-        table.note,
-        table.strong,
-        [[keys[index] for index in kept] for keys in table.order],
+    return replace(
+        table,
+        columns=[table.columns[index] for index in kept],
+        kinds="".join(table.kinds[index] for index in kept),
+        rows=[[row[index] for index in kept] for row in table.rows],
+        order=[[keys[index] for index in kept] for keys in table.order],
     )

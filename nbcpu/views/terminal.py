@@ -1,10 +1,14 @@
-"""Paragraphs, tables and bars in characters."""
+"""Paragraphs, tables and bars in characters, and what a stream can show. Runs in any process."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TextIO
 
 from nbcpu.views.tables import Table, without
 from nbcpu.views.words import clean
@@ -12,15 +16,22 @@ from nbcpu.views.words import clean
 _STYLES = {"bold": "1", "dim": "2", "ok": "1;34", "note": "1", "problem": "1;33", "own": "34"}
 _NARROWEST_COLUMN = 14
 _LEVELS = "·▁▂▃▄▅▆▇█"
-
-# For a stream that cannot encode the others.
-ASCII_STAND_INS = str.maketrans("·▁▂▃▄▅▆▇█░…→±", ".1234567#o~>~")
+_ASCII_STAND_INS = str.maketrans("·▁▂▃▄▅▆▇█░…→±", ".1234567#o~>~")
+_WIDEST = 120
 
 
 @dataclass(frozen=True)
 class Terminal:
     color: bool
     width: int
+
+    @classmethod
+    def of(cls, stream: TextIO | None) -> Terminal:
+        width = _WIDEST
+        with contextlib.suppress(OSError, ValueError):  # not a terminal
+            if stream is not None and (columns := os.get_terminal_size(stream.fileno()).columns):
+                width = min(max(columns, 20), _WIDEST)
+        return cls(_takes_escapes(stream) and not os.environ.get("NO_COLOR"), width)
 
     def paint(self, text: str, style: str | None) -> str:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.color and style and text else text
@@ -36,14 +47,14 @@ class Terminal:
         )
         return [self.paint(line, style) for line in lines]
 
-    def facts(self, title: str, facts: list[tuple[str, str]]) -> list[str]:
+    def facts(self, title: str, facts: Sequence[tuple[str, str]]) -> list[str]:
         indent = max(len(name) for name, _ in facts)
         lines = [line for name, text in facts for line in self.paragraph(text, first=f"  {clean(name):{indent}}  ")]
         return [self.paint(title, "bold"), *lines]
 
     def table(self, table: Table) -> list[str]:
         if not table.rows:
-            return []
+            return self.paragraph(table.note)
         table = without(table)
         rows = [list(table.columns), *([clean(cell, 400) for cell in row] for row in table.rows)]
         widths = self._fit([max(map(len, column)) for column in zip(*rows, strict=True)], table.kinds)
@@ -67,6 +78,23 @@ class Terminal:
         ours = round(_clamp(own) * length)
         theirs = min(round(_clamp(other) * length), length - ours)
         return self.paint("█" * ours, "own") + self.paint("░" * theirs + "·" * (length - ours - theirs), "dim")
+
+
+def progress_text(message: str, stream: TextIO | None) -> str:
+    """What to write so that the message replaces the last one, or erases it. Empty unless on a terminal."""
+    return f"\r\x1b[K{clean(message, Terminal.of(stream).width - 1)}" if _takes_escapes(stream) else ""
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """The text with stand-ins for what the stream cannot encode."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    if encoding.lower().startswith("utf"):
+        return text
+    return text.translate(_ASCII_STAND_INS).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _takes_escapes(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def level(fraction: float | None) -> str:

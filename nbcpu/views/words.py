@@ -1,4 +1,4 @@
-"""Numbers and users' text as every view spells them."""
+"""Numbers, settings and users' text, spelled as every view spells them. Runs in any process."""
 
 from __future__ import annotations
 
@@ -96,13 +96,17 @@ def _place(affinity: str) -> str:
     return f"CPU {affinity}" if affinity.isdigit() else f"CPUs {affinity}"
 
 
-def settings_flags(settings: Settings, with_env: bool) -> str:
-    """The flags that ask for these settings. Only the magics have flags for the environment."""
+def settings_flags(settings: Settings) -> str:
+    """The flags that ask for these settings."""
     named = {"--threads": settings.threads, "--wait": settings.wait, "--affinity": settings.affinity}
     words = [word for flag, value in named.items() if value is not None for word in (flag, str(value))]
     for name, value in settings.env.items():
         words += ["--unset", name] if value is None else ["--env", f"{name}={value}"]
-    return "" if settings.env and not with_env else shlex.join(words)
+    return shlex.join(words)
+
+
+def progress_label(message: str, left_s: float | None) -> str:
+    return message.rstrip(".") + ("" if left_s is None else f", about {max(1, round(left_s))} s left")
 
 
 def finding_name(finding: Finding) -> str:
@@ -117,6 +121,7 @@ def evidence_label(evidence: dict[str, Any], cost_s: float | None) -> str:
 
 
 def _fact(name: str, value: Any) -> str:
+    """A key of the evidence names its unit: `_s` for seconds, `share` for a fraction."""
     measured = isinstance(value, int | float) and not isinstance(value, bool)
     if measured and name.endswith("_s") and not name.endswith("_per_s"):
         return f"{name[:-2].replace('_', ' ')} {seconds(value)}"

@@ -55,6 +55,7 @@ def test_saving_keeps_a_link_and_the_file_s_mode(tmp_path):
     assert (load_profile(real), real.stat().st_mode & 0o777) == (RECORD, 0o600)
 
 
+@pytest.mark.live
 def test_a_write_that_fails_midway_leaves_the_old_file_and_no_other(tmp_path):
     target = tmp_path / "run.nbcpu"
     target.write_text("old")

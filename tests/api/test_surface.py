@@ -13,9 +13,9 @@ import pytest
 import nbcpu
 from nbcpu.cli import main
 from nbcpu.model.codec import from_plain
+from nbcpu.model.flags import flags_of
 from nbcpu.model.threads import Ignored
 from nbcpu.model.tuning import JobRecipe, Recipe
-from nbcpu.notebook.flags import ACCEPTED
 from tests import built
 
 NAMES = "NbcpuError Profile Threads Tuning __version__ load mark profile threads tune"
@@ -68,8 +68,8 @@ MAGICS = {
     "%%cputune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget",
 }
 VERBS = {
-    "run": "-o --duration --threads --wait --affinity",
-    "attach": "-o --duration",
+    "run": "-o --duration --interval --threads --wait --affinity --env --unset",
+    "attach": "-o --duration --interval",
     "tune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget",
     "show": "-o --json",
     "threads": "--check --json",
@@ -137,7 +137,7 @@ print(*magics() - before)
 
 @pytest.mark.parametrize("magic", MAGICS)
 def test_the_flags_of_a_magic(magic):
-    assert set(ACCEPTED[magic]) == set(MAGICS[magic].split())
+    assert set(flags_of(magic)) == set(MAGICS[magic].split())
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -1,10 +1,13 @@
-"""Start the real command, as a shell would."""
+"""Start the real command, as a shell would; or call it in this process, where it starts nothing."""
 
 import contextlib
+import io
 import os
 import re
 import subprocess
 import sys
+
+from nbcpu.cli import main
 
 NBCPU = [sys.executable, "-m", "nbcpu"]
 BURN = "import time\nwhile time.process_time() < {}: pass"
@@ -39,6 +42,15 @@ def finished(process, text=None):
 def nbcpu(*arguments, text=None, **options):
     with started([*NBCPU, *arguments], **options) as process:
         return finished(process, text)
+
+
+def called(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as error:  # after --help
+            status = error.code
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
 
 
 def assert_refused(ran, reason):

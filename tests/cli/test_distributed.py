@@ -1,5 +1,6 @@
 """Real jobs on PyTorch's engine, on two CPUs and over loopback, each with a planted fault."""
 
+import importlib.util
 import json
 import os
 import socket
@@ -11,7 +12,7 @@ import pytest
 from nbcpu.api.files import load_profile
 from tests.cli.shell import NBCPU, finished, nbcpu, started
 
-pytest.importorskip("torch")
+pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")]
 
 JOBS = Path(__file__).with_name("jobs")
 CPUS = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))

@@ -10,6 +10,8 @@ from nbcpu.api.files import load_profile
 from tests.cli.shell import BURN, assert_refused, nbcpu, python, started
 from tests.experiments.elsewhere import like
 
+pytestmark = pytest.mark.live
+
 CPU = max(os.sched_getaffinity(0))
 
 
@@ -23,6 +25,7 @@ def windows(tmp_path_factory):
     return like("windows", tmp_path_factory)
 
 
+@pytest.mark.cpu
 def test_run_applies_settings_from_the_start_and_ends_the_command_in_time(windows, tmp_path):
     script = 'grep Cpus_allowed_list /proc/self/status; echo $OMP_NUM_THREADS; "$@"'
     flags = ["--affinity", CPU, "--threads", 3, "--duration", 0.6, "-o", tmp_path / "p.nbcpu"]
@@ -37,6 +40,7 @@ def test_run_refuses_an_affinity_that_it_cannot_apply(macos, tmp_path):
 
 
 @pytest.mark.parametrize("system", ["macos", "windows"])
+@pytest.mark.cpu
 def test_attach_sees_the_work(system, request, tmp_path):
     env = request.getfixturevalue(system)
     with started(python(BURN.format(60))) as target:
@@ -44,6 +48,7 @@ def test_attach_sees_the_work(system, request, tmp_path):
     assert load_profile(tmp_path / "p.nbcpu").summary.cpu_s > 0.15
 
 
+@pytest.mark.cpu
 def test_tune_counts_the_commands_time_and_tries_no_affinity_where_there_is_none(macos, tmp_path):
     burn = [sys.executable, "-S", "-c", BURN.format(0.05)]
     ran = nbcpu("tune", "--jobs", 2, "--budget", 7, "-o", tmp_path / "t.json", "--", *burn, env=macos)

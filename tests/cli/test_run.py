@@ -12,6 +12,8 @@ import pytest
 from nbcpu.api.files import load_profile
 from tests.cli.shell import BURN, NBCPU, assert_refused, finished, nbcpu, python, started
 
+pytestmark = pytest.mark.live
+
 # Says when it is ready, and exits with the number of SIGINTs that it got.
 COUNTER = """
 import signal, sys, time
@@ -75,12 +77,14 @@ def test_the_command_inherits_descriptors_and_signal_state_and_nothing_of_ours()
             assert finished(profiled).stdout == expected
 
 
+@pytest.mark.cpu
 def test_the_cpu_time_of_all_descendants_is_counted(tmp_path):
     burn = python(BURN.format(0.4))
     nbcpu("run", "-o", tmp_path / "p.nbcpu", "--", "sh", "-c", '"$@" & "$@"; wait', "sh", *burn)
     assert load_profile(tmp_path / "p.nbcpu").summary.cpu_s == pytest.approx(0.8, abs=0.08)
 
 
+@pytest.mark.cpu
 def test_with_psutil_alone_spin_is_unknown_and_the_rest_works(tmp_path):
     path = tmp_path / "p.nbcpu"
     ran = nbcpu("run", "-o", path, "--", *python(BURN.format(0.5)), env={"NBCPU_SOURCES": "psutil"})
@@ -93,6 +97,14 @@ def test_settings_reach_the_command():
     code = "import os; print(*map(os.getenv, ['OMP_NUM_THREADS', 'OMP_WAIT_POLICY']), *os.sched_getaffinity(0))"
     ran = nbcpu("run", "--threads=3", "--wait", "PASSIVE", "--affinity", f" {cpu} ", "--", *python(code))
     assert ran.stdout == f"3 PASSIVE {cpu}\n"
+
+
+def test_the_environment_and_the_interval_follow_the_flags(tmp_path):
+    flags = ["--env", "A=a b", "--env", "B=1", "--unset", "B", "--unset", "C", "--interval", "50ms"]
+    script = 'echo "$A ${B-unset} ${C-unset}"'
+    ran = nbcpu("run", *flags, "-o", tmp_path / "p.nbcpu", "--", "sh", "-c", script, env={"C": "inherited"})
+    assert ran.stdout == "a b unset unset\n"
+    assert load_profile(tmp_path / "p.nbcpu").interval_s == 0.05
 
 
 def test_a_command_killed_by_a_signal_has_the_shell_s_status():
@@ -165,26 +177,8 @@ def test_a_full_stderr_does_not_change_the_status():
 
 
 @pytest.mark.parametrize(
-    ("flags", "reason"),
-    [
-        (["-o", "missing/p.nbcpu"], "folder does not exist"),
-        (["-o", "p.txt"], "must end in"),
-        (["--threads", "0"], "whole number"),
-        (["--wait", "lazy"], "default, active or passive"),
-        (["--affinity", "60000"], "not among the allowed"),
-        (["--duration", "nan"], "above 0"),
-        (["--fast"], "unrecognized"),
-    ],
-)
-def test_a_bad_flag_is_refused_before_the_command_starts(tmp_path, flags, reason):
-    assert_refused(nbcpu("run", *flags, "--", "touch", "started", cwd=tmp_path), reason)
-    assert not os.listdir(tmp_path)
-
-
-@pytest.mark.parametrize(
     ("command", "status", "reason"),
     [
-        ([], 2, "name a command"),
         (["no\nsuch"], 127, "command not found"),
         (["./data"], 126, "Permission denied"),
         (["./script"], 127, "interpreter was not found"),

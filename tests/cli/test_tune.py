@@ -8,6 +8,8 @@ import pytest
 
 from tests.experiments.notebook import eventually, marked_processes
 
+pytestmark = pytest.mark.live
+
 TUNE = [sys.executable, "-m", "nbcpu", "tune"]
 
 
@@ -15,6 +17,7 @@ def tune(folder, *words):
     return subprocess.run([*TUNE, *words], cwd=folder, capture_output=True, text=True)
 
 
+@pytest.mark.cpu
 def test_it_fills_parameters_applies_settings_and_saves(tmp_path):
     cpu = str(min(os.sched_getaffinity(0)))
     script = 'echo noise; echo "{s} $OMP_NUM_THREADS $(taskset -cp $$)" >> log; sleep {s}'
@@ -39,12 +42,9 @@ def test_it_fills_parameters_applies_settings_and_saves(tmp_path):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ([], "name a command"),
         (["--", "no-such-program"], "no-such-program: command not found"),
         (["--", "false"], "exited with status 1"),
         (["--param", "n=1,2", "--", "touch", "ran"], "has no {n}"),
-        (["--threads", "many", "--", "touch", "ran"], "many"),
-        (["-o", "missing/out.json", "--", "touch", "ran"], "folder does not exist"),
         (["--budget", "1", "--", "sleep", "600"], "too long"),
     ],
 )

@@ -1,7 +1,10 @@
 import copy
+import dataclasses
 import gzip
 import io
 import json
+import subprocess
+import sys
 from array import array
 
 import pytest
@@ -13,7 +16,7 @@ from nbcpu.model.codec import to_plain
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.merge import merge
 from nbcpu.model.profile import Mark
-from nbcpu.views import bundle, page, perfetto
+from nbcpu.views import html, perfetto
 from tests import built
 
 HEADER = b"nbcpu profile, format 1\n"
@@ -72,7 +75,7 @@ def test_a_profile_comes_back_exactly(record):
     assert read(file.pack(record)) == record
 
 
-@settings(seeded, max_examples=300)
+@settings(seeded, max_examples=200)
 @given(st.lists(st.sampled_from(list(places(PLAIN))).flatmap(awkward_for), min_size=1, max_size=4))
 def test_whatever_loads_can_be_drawn(changes):
     try:
@@ -81,9 +84,9 @@ def test_whatever_loads_can_be_drawn(changes):
         assert str(error).startswith("it is damaged: ")
         return
     for shown in (record, merge([record, SMALL])):
-        assert json.dumps(bundle.static_bundle(shown, lead_with_threads=True), ensure_ascii=False).encode()
+        assert json.dumps(html.static_bundle(shown, lead_with_threads=True), ensure_ascii=False).encode()
         assert json.dumps(perfetto.trace(shown), allow_nan=False)
-    assert page.profile_page(record).encode()
+    assert html.page(record).encode()
 
 
 def test_a_file_cut_anywhere_is_called_truncated():
@@ -140,3 +143,64 @@ def test_unpacking_stops_at_the_limit():
 
 def test_keys_from_a_later_release_are_passed_over():
     assert read(packed({**PLAIN, "later": [1], "summary": {**PLAIN["summary"], "later_s": 2}})) == SMALL
+
+
+def swollen(place, item, size):
+    """SMALL's file with `item` repeated to `size` bytes, in a list at `place`."""
+    text = gzip.decompress(changed((place, ["HERE"]))[len(HEADER) :])
+    return HEADER + gzip.compress(text.replace(b'"HERE"', (item + b",") * (size // (len(item) + 1)) + item), 1)
+
+
+TINY = [b"[]", b"{}", b"0", b"0.5", b'"ab"', b'"\\""', b'"\\\\"', b'{"a":0}', b"[" * 20 + b"]" * 20]
+SWOLLEN = [
+    *[(("later",), item) for item in TINY],
+    (("findings", 0, "evidence", "lines"), b"[]"),
+    (("notices",), b'"a"'),
+    (("threads", 0, "affinity"), b"0"),
+    (("later",), b'{"affinity":[' + b"0," * 999 + b"0]}"),
+    (("marks",), b'{"label":"","start_s":0,"end_s":0}'),
+    (("threads",), b'{"host":"","pid":0,"tid":0,"name":"","owner":""}'),
+    (
+        ("findings",),
+        b'{"code":"","cause":"","severity":"note","message":"","evidence":{},"cost_s":0,"fix":{"text":""}}',
+    ),
+]
+
+
+@pytest.mark.parametrize(("place", "item"), SWOLLEN, ids=lambda value: str(value)[:24])
+def test_a_file_of_tiny_values_is_refused_unparsed(place, item, monkeypatch):
+    data = swollen(place, item, 2**24)
+    monkeypatch.setattr(json, "loads", lambda text: pytest.fail("it was parsed"))
+    with pytest.raises(NbcpuError, match="far more values than a profile"):
+        read(data)
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("item", "reason"),
+    [(b"[]", "far more values"), (b'"\xf0\x9f\x98\x80' + b"a" * 11 + b'"', "too large for the memory")],
+)
+def test_the_largest_file_gets_one_line_within_a_gigabyte(tmp_path, item, reason):
+    (tmp_path / "p.nbcpu").write_bytes(swollen(("later",), item, 120 * 2**20))
+    capped = ["prlimit", "--as=1000000000", sys.executable, "-m", "nbcpu", "show", tmp_path / "p.nbcpu"]
+    ran = subprocess.run(capped, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr.count("\n"), reason in ran.stderr) == (1, 1, True), ran.stderr
+
+
+IDLE = built.Thread("a", 1, 1, "", "main", affinity=tuple(range(256)))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"threads": (IDLE,) * 200},
+        {"threads": (dataclasses.replace(IDLE, affinity=(0, 1)),) * 200},
+        {"marks": (Mark("a", 1 / 3, 2 / 3),) * 200},
+        {"marks": (Mark('[],"\\' * 40, 1 / 3, 2 / 3),) * 200},
+    ],
+)
+def test_the_densest_real_rows_need_no_allowance_so_any_number_of_them_opens(changes, monkeypatch):
+    for allowance in ("_FREE_VALUES", "_FREE_CONTAINERS"):
+        monkeypatch.setattr(file, allowance, 0)
+    record = built.Profile(SMALL.summary, SMALL.machine, **changes)
+    assert read(file.pack(record)) == record

@@ -46,7 +46,7 @@ def test_affinity_is_read_as_people_type_it(typed, meant):
         (settings.parse_wait, "sleepy"),
         (settings.parse_assignment, "NAME"),
         (settings.parse_assignment, "A B=1"),
-        (lambda value: settings.parse_count(value, "threads"), "2.5"),
+        (settings.parse_threads, "2.5"),
     ],
 )
 def test_bad_values_are_named(parse, value):

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+pytestmark = pytest.mark.live
+
 CELLS = {
     "variables and prints": "x = [n * n for n in range(3)]\nprint(x)\nprint('e', file=sys.stderr)",
     "last value": "x = 2\nx * 21",

@@ -4,10 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nbcpu.api.flags import request_from
+from nbcpu.cli import read_arguments
 from nbcpu.model.errors import BadValueError
+from nbcpu.model.flags import FLAGS, flags_of
 from nbcpu.model.settings import Settings
-from nbcpu.notebook.flags import ACCEPTED, read_flags
-from nbcpu.notebook.help import HELP
+from nbcpu.notebook.flags import read_line
+from nbcpu.notebook.help import help_page
+
+MAGICS = ["%cpuprofile", "%%cpuprofile", "%threads", "%%threads", "%%cputune"]
+
+
+def read_flags(magic, line):
+    return read_line(magic, line)[0]
 
 
 @pytest.mark.parametrize(
@@ -32,12 +41,12 @@ def test_values_are_read_as_people_type_them(line, expected):
     "statement", ["""f("a  b", '--quiet')  # it's""", "x = {1: '$y'}", "-x", "-offset + 1", "x --quiet", "!ls -o"]
 )
 def test_a_statement_stays_as_typed(statement):
-    flags = read_flags("%cpuprofile", f"-o p --threads 2 {statement}")
-    assert (flags.statement, flags.output, "--quiet" in flags) == (statement, "p", False)
+    flags, rest = read_line("%cpuprofile", f"-o p --threads 2 {statement}")
+    assert (rest, flags.given) == (statement, [("-o", "p"), ("--threads", 2)])
 
 
 def test_two_dashes_end_the_flags():
-    assert read_flags("%cpuprofile", "--quiet -- -o + 1").statement == "-o + 1"
+    assert read_line("%cpuprofile", "--quiet -- -o + 1")[1] == "-o + 1"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +84,8 @@ def test_the_count_of_threads_needs_no_flag():
         ("%%cpuprofile", "-o class", "name of a variable"),
         ("%%cpuprofile", "--save 'a b", "not closed"),
         ("%%cpuprofile", "--env A", "NAME=VALUE"),
+        ("%%cputune", "--goal speed", "time or cpu"),
+        ("%threads", "1 2", "takes one value"),
         ("%threads", "0", "whole number"),
         ("%threads", "-2", "whole number"),
         ("%%threads", "--check", "flag of %threads"),
@@ -82,8 +93,7 @@ def test_the_count_of_threads_needs_no_flag():
 )
 def test_a_mistake_is_named(magic, line, message):
     with pytest.raises(BadValueError, match=message):
-        flags = read_flags(magic, line)
-        assert flags.settings and flags.output
+        read_flags(magic, line)
 
 
 @settings(derandomize=True, database=None)
@@ -94,19 +104,35 @@ def test_any_quoted_path_comes_back_whole(path):
 
 @settings(derandomize=True, database=None, max_examples=300)
 @given(
-    st.sampled_from(list(ACCEPTED)),
-    st.lists(st.sampled_from([*ACCEPTED["%%cputune"], *" ='\"(),#-1a\\"]) | st.text(max_size=3)).map("".join),
+    st.sampled_from(MAGICS),
+    st.lists(st.sampled_from([*flags_of("%%cputune"), *" ='\"(),#-1a\\"]) | st.text(max_size=3)).map("".join),
 )
 def test_any_line_gives_flags_of_the_magic_or_a_clear_error(magic, line):
     try:
         flags = read_flags(magic, line)
     except BadValueError as error:
-        assert str(error)
+        assert len(str(error).split("\n")) == 1
     else:
-        assert {flag for flag, _ in flags.given} <= {*ACCEPTED[magic], "--threads"}
+        assert {flag for flag, _ in flags.given} <= {*flags_of(magic), "--threads"}
 
 
-@pytest.mark.parametrize("magic", ACCEPTED)
+@pytest.mark.parametrize("magic", MAGICS)
 def test_the_help_describes_every_flag(magic):
-    described = {line.split()[0] for line in HELP[magic.lstrip("%")].splitlines() if line.startswith("-")}
-    assert described >= set(ACCEPTED[magic])
+    described = {line.split()[0] for line in help_page(magic.lstrip("%")).splitlines() if line.startswith("-")}
+    assert described >= set(flags_of(magic))
+
+
+def test_a_command_gives_a_name_one_meaning():
+    uses = [(command, flag.name) for flag in FLAGS for command in flag.commands]
+    assert len(uses) == len(set(uses))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("--env A=1 --unset A", None), ("--unset A --env A=1", "1"), ("--env A=1 --unset A --env A=2", "2")],
+)
+def test_the_last_flag_for_a_variable_wins_on_every_typed_line(line, expected):
+    in_shell = {verb: read_arguments(verb, [*line.split(), "true"])[0] for verb in ("run", "tune")}
+    found = [flags.settings.env for flags in (read_flags("%%cpuprofile", line), in_shell["run"])]
+    found += [request_from(each, literal_params=True).env for each in (read_flags("%%cputune", line), in_shell["tune"])]
+    assert found == [{"A": expected}] * 4

@@ -12,6 +12,8 @@ import pytest
 import nbcpu
 from tests.kernel import WIDGET_VIEW, Kernel
 
+pytestmark = pytest.mark.live
+
 ALLOWED = sorted(os.sched_getaffinity(0))
 POOL_SIZE = "[pool['num_threads'] for pool in __import__('threadpoolctl').threadpool_info()][0]"
 

@@ -1,12 +1,15 @@
 import re
 from pathlib import Path
 
-from nbcpu.notebook.flags import ACCEPTED
+import pytest
+
+from nbcpu.model.flags import FLAGS
 from tests.kernel import Kernel
 
 PAGE = (Path(__file__).parents[2] / "docs/magics.md").read_text()
 
 
+@pytest.mark.live
 def test_the_examples_run_in_order_in_one_kernel(tmp_path):
     examples = re.findall(r"(?s)```ipython\n(.*?)```", PAGE)
     assert examples
@@ -18,4 +21,4 @@ def test_the_examples_run_in_order_in_one_kernel(tmp_path):
 def test_the_table_has_every_flag_and_no_other():
     table = PAGE.partition("## Flags")[2].partition("\n## ")[0]
     named = {flag for row in table.splitlines()[4:-2] for flag in re.findall(r"`(-[-\w]+)", row.split(" | ")[0])}
-    assert named == {flag for flags in ACCEPTED.values() for flag in flags}
+    assert named == {flag.name for flag in FLAGS if any(command.startswith("%") for command in flag.commands)}

@@ -11,6 +11,8 @@ from tests.notebook.recovery import assert_profiles
 from tests.recording.test_limits import DENY_PERF
 from tests.scripts import compile_library
 
+pytestmark = pytest.mark.live
+
 BURN = "import time\nend = time.thread_time() + 0.3\nwhile time.thread_time() < end: sum(range(5000))"
 # As sitecustomize.py it is in every Python that the kernel starts: the sampler and the re-runs too.
 HIDE_FILES = """
@@ -151,8 +153,48 @@ def test_psutil_reruns_under_other_settings(with_psutil):
     assert view.state("Show")["_options_labels"] == ["First run", "Baseline", "Run 1"]
 
 
+@pytest.mark.cpu
 def test_psutil_tunes(with_psutil):
     with_psutil.run("pause = 0.1")
     run = with_psutil.run("%%cputune -o t --param pause=0.01 --budget 3\ntime.sleep(pause)")
     assert (run.stderr, with_psutil.value("[t.improved, t.recipe.params]")) == ("", [True, {"pause": 0.01}])
     assert "Use pause=0.01" in with_psutil.view(run).html
+
+
+USE_UP_DESCRIPTORS = """
+import os, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+held = []
+try:
+    while True: held.append(os.open(os.devnull, os.O_RDONLY))
+except OSError: pass
+"""
+
+
+@pytest.mark.parametrize("profiled_before", [False, True])
+def test_with_no_free_descriptor_the_cell_still_runs_once(tmp_path, profiled_before):
+    with Kernel(cwd=tmp_path) as kernel:
+        if profiled_before:
+            kernel.run("%%cpuprofile\npass")
+        kernel.run(f"runs = 0\n{USE_UP_DESCRIPTORS}")
+        lines = ["%%cpuprofile", "%%threads 1 --affinity all", "%%cpuprofile --save p.nbcpu"]
+        for count, line in enumerate(lines, 1):
+            run = kernel.run(f"{line} -o p\nruns += 1\nruns")
+            assert run.results == [str(count)]
+            assert kernel.value("p is not None") or "too many open files" in run.stderr.lower(), run.stderr
+        failed = kernel.run("%%cpuprofile --save p.nbcpu\n1 / 0", check=False)
+        assert (failed.reply["ename"], "During handling" in failed.traceback) == ("ZeroDivisionError", False)
+        for line in ("%%cpuprofile --fresh", "%%cputune"):
+            assert kernel.run(f"{line}\nruns += 1", check=False).reply["ename"] == "UsageError"
+        kernel.run("assert runs == 3\nfor each in held: os.close(each)")
+        assert_profiles(kernel)
+
+
+def test_a_fault_of_ours_before_the_cell_does_not_keep_it_from_running(kernel):
+    kernel.run("import nbcpu.notebook.recorded as recorded\nreal, recorded.run_recorded = recorded.run_recorded, None")
+    try:
+        run = kernel.run("%%cpuprofile -o p --threads 1\n6 * 7")
+    finally:
+        kernel.run("recorded.run_recorded = real")
+    assert (run.results, kernel.value("p")) == (["42"], None)
+    assert "without a profile and with the kernel's own threads" in run.stderr

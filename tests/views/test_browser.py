@@ -7,12 +7,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from nbcpu.model.merge import merge
 from nbcpu.model.profile import Mark
-from nbcpu.views.html import trials_html
-from nbcpu.views.page import page as page_of
-from nbcpu.views.page import profile_page
-from nbcpu.views.plots import comparison_html, library_html, profile_frame, tuning_frame
+from nbcpu.views.html import page as page_of
+from nbcpu.views.plots import library_html, profile_frame
 from nbcpu.views.scene import COLOURS
 from tests import built
+
+pytestmark = pytest.mark.live
 
 PLOTS = "[...Bokeh.documents[0].all_models].filter((model) => model.type == 'Plot')"
 # Where a point of a panel, in data coordinates, is in the frame.
@@ -64,7 +64,7 @@ def point_at(page, panel, x, y):
 
 
 def test_the_panels_share_one_time_axis_that_zooms_and_resets(show):
-    page = show(profile_page(built.profile(gpus=1, marks=(Mark("step", 0.1, 0.3),))))
+    page = show(page_of(built.profile(gpus=1, marks=(Mark("step", 0.1, 0.3),))))
     frame = drawn(page)
     names = frame.evaluate(f"{PLOTS}.map((plot) => plot.name)")
     assert sorted(names) == ["cores", "gpus", "lines", "marks", "threads", "total"]
@@ -78,7 +78,7 @@ def test_the_panels_share_one_time_axis_that_zooms_and_resets(show):
 
 
 def test_hovering_names_the_row_the_line_and_the_mark(show):
-    page = show(profile_page(built.profile(marks=(Mark("warm-up", 0.1, 0.3),))))
+    page = show(page_of(built.profile(marks=(Mark("warm-up", 0.1, 0.3),))))
     point_at(page, "threads", 0.275, 10)
     frame = drawn(page)
     expect(frame.get_by_text("kernel, openmp: python (101)")).to_be_visible()
@@ -87,7 +87,7 @@ def test_hovering_names_the_row_the_line_and_the_mark(show):
 
 
 def test_the_plots_follow_the_page_s_theme(show):
-    page = show(profile_page(built.profile()))
+    page = show(page_of(built.profile()))
     work = "Bokeh.documents[0]?.get_model_by_name('work').glyph.fill_color.value"
     assert drawn(page).evaluate(work) == COLOURS["work"][0]
     page.emulate_media(color_scheme="dark")
@@ -111,13 +111,13 @@ def test_an_inline_frame_needs_nothing_from_its_page(show):
 
 @pytest.mark.parametrize("cores", [2, 256])
 def test_the_plots_fill_their_frame_exactly(show, cores):
-    frame = drawn(show(profile_page(merge([built.profile(cores, cores, 40), built.profile(bins=40)]))))
+    frame = drawn(show(page_of(merge([built.profile(cores, cores, 40), built.profile(bins=40)]))))
     bottom = frame.evaluate("Bokeh.index.roots[0].el.getBoundingClientRect().bottom")
     assert bottom == pytest.approx(frame.evaluate("innerHeight"), abs=2)
 
 
 def test_the_user_s_text_stays_text(show):
-    page = show(profile_page(built.hostile_profile()))
+    page = show(page_of(built.hostile_profile()))
     for panel in ("lines", "marks", "gpus", "threads"):
         point_at(page, panel, 0.2, 5)
         expect(drawn(page).get_by_text("</script><img src=x").first).to_be_visible()
@@ -127,7 +127,7 @@ def test_the_user_s_text_stays_text(show):
 
 def test_trials_sort_by_any_column_with_failures_last(show):
     record = built.tuning(4)
-    page = show(page_of("A search", tuning_frame(record), trials_html(record), comparison_html(record)))
+    page = show(page_of(record))
     assert len(page.frames) == 4
     drawn(page)
     settings = page.locator("table").first.locator("tbody td:first-child")

@@ -12,11 +12,11 @@ from PIL import Image, ImageColor
 
 from nbcpu.model.profile import Mark, Profile, Summary
 from nbcpu.model.settings import Settings
-from nbcpu.views.bundle import static_bundle
 from nbcpu.views.charts import charts_of
-from nbcpu.views.page import profile_page
+from nbcpu.views.html import page as page_of
+from nbcpu.views.html import static_bundle
 from nbcpu.views.plots import profile_frame
-from nbcpu.views.png import profile_png, tuning_png
+from nbcpu.views.png import png_of
 from nbcpu.views.scene import COLOURS, scenes_of
 from tests import built
 
@@ -104,14 +104,14 @@ def test_a_mark_shorter_than_a_bin_shows_and_many_labels_are_gathered():
 
 def test_the_picture_shows_spin_in_proportion():
     record = built.profile()
-    spinning, calm = profile_png(record), profile_png(built.profile(spinning=False))
+    spinning, calm = png_of(record), png_of(built.profile(spinning=False))
     expected = sum(record.timeline.spin.values) / sum(record.timeline.work.values)
     assert pixels(spinning, "spin") / pixels(spinning, "work") == pytest.approx(expected, rel=0.25)
     assert pixels(calm, "spin") < 200  # the legends
 
 
 def test_a_large_profile_is_a_small_page_and_five_are_a_small_notebook(large):
-    assert len(profile_page(large).encode()) < 2_000_000
+    assert len(page_of(large).encode()) < 2_000_000
     bundle = static_bundle(large)
     assert set(bundle) == {"text/plain", "text/html", "image/png"}
     assert 5 * len(json.dumps(bundle)) < 500_000
@@ -119,7 +119,7 @@ def test_a_large_profile_is_a_small_page_and_five_are_a_small_notebook(large):
 
 def test_so_is_a_profile_of_pure_noise(large):
     noisy = built.with_noise(large)
-    assert len(profile_page(noisy).encode()) < 2_000_000
+    assert len(page_of(noisy).encode()) < 2_000_000
     assert 5 * len(json.dumps(static_bundle(noisy))) < 500_000
 
 
@@ -159,7 +159,7 @@ def test_a_search_of_parameters_alone_gets_a_row_for_each():
     trials = tuple(built.trial(Settings(params={"workers": n}), 1 / (n + 1), 1.0) for n in (0, 1, 5))
     record = built.tuning(trials=trials, baseline=trials[0], best=trials[2])
     assert [label for _, label in charts_of(record)[0].y_ticks] == ["workers=5", "workers=1", "workers=0"]
-    assert pixels(tuning_png(record), "line") > 0
+    assert pixels(png_of(record), "line") > 0
 
 
 def test_parameters_that_cannot_be_compared_are_drawn():
@@ -170,13 +170,14 @@ def test_parameters_that_cannot_be_compared_are_drawn():
     assert "batch=array([1., 1., 1., 1.])" in static_bundle(record)["text/plain"]
 
 
+@pytest.mark.live
 def test_drawing_imports_neither_numpy_nor_bokeh():
     script = """
 import sys
-from nbcpu.views import bundle, page, perfetto, plots
+from nbcpu.views import html, perfetto, plots
 from tests import built
-plots.tuning_frame(built.tuning()), page.profile_page(built.profile())
-bundle.static_bundle(built.profile()), perfetto.trace(built.profile())
+plots.tuning_frame(built.tuning()), html.page(built.profile())
+html.static_bundle(built.profile()), perfetto.trace(built.profile())
 print(sorted({"numpy", "bokeh", "PIL"} & set(sys.modules)))
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True)

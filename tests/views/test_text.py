@@ -4,13 +4,14 @@ import sys
 
 import pytest
 
+from nbcpu.model.findings import Fix
 from nbcpu.model.merge import merge
 from nbcpu.model.profile import Profile, Summary
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Estimate, JobRecipe, Recipe, Trial
 from nbcpu.views.comparisons import runs_table
 from nbcpu.views.recipe import recipe_blocks
-from nbcpu.views.text import profile_text, threads_text, tuning_text
+from nbcpu.views.text import plain_text
 from nbcpu.views.words import clean, count, seconds
 from tests import built
 
@@ -44,24 +45,30 @@ def test_cleaning_spells_out_what_cannot_be_printed():
 
 
 def test_a_report_has_the_figures_the_finding_and_its_fix():
-    text = profile_text(built.with_summary(built.profile(), wall_s=2.0, cpu_s=3.0, spin_s=1.5, sys_s=0.3))
+    text = plain_text(built.with_summary(built.profile(), wall_s=2.0, cpu_s=3.0, spin_s=1.5, sys_s=0.3))
     assert text.startswith("Found 1 problem: threads burn CPU while they wait.")
     assert "2.00 s wall time · 1.5 of 2 cores used · 50% wasted in spin · 10% system time" in text
     assert "problem[spin-wait]" in text
     assert "OMP_WAIT_POLICY=PASSIVE" in text
     assert "try: %%cpuprofile --wait passive" in text
-    assert "try: nbcpu run --wait passive -- ..." in profile_text(built.profile(kind="command"))
+    assert "try: nbcpu run --wait passive -- ..." in plain_text(built.profile(kind="command"))
+
+
+def test_a_fix_in_the_environment_can_be_tried_on_a_command():
+    finding = dataclasses.replace(built.spin_finding(), fix=Fix("Unbind.", Settings(env={"A": None, "B": "1 2"})))
+    text = plain_text(built.profile(kind="command", findings=(finding,)))
+    assert "try: nbcpu run --unset A --env 'B=1 2' -- ..." in text
 
 
 def test_a_core_s_bar_tells_own_load_from_others():
     record = built.profile(spinning=False)
     cores = (dataclasses.replace(record.cores[0], own_s=0.5, other_s=0.25), record.cores[1])
-    bar = line_with(profile_text(dataclasses.replace(record, cores=cores)), "cpu 0")
+    bar = line_with(plain_text(dataclasses.replace(record, cores=cores)), "cpu 0")
     assert [bar.count(sign) for sign in "█░·"] == [20, 10, 10]
 
 
 def test_256_cores_fit_a_screen_with_a_bar_each():
-    text = profile_text(built.profile(256, 128, bins=20))
+    text = plain_text(built.profile(256, 128, bins=20))
     bars = text.split("Cores")[1].split("\n\n")[0].splitlines()[2:]
     assert sum(len(line[12:44].strip()) for line in bars) == 256
     assert len(text.splitlines()) < 45
@@ -69,68 +76,68 @@ def test_256_cores_fit_a_screen_with_a_bar_each():
 
 
 def test_a_healthy_cell_gets_a_short_report():
-    text = profile_text(built.profile(spinning=False))
+    text = plain_text(built.profile(spinning=False))
     assert text.startswith("Healthy")
     assert len(text.splitlines()) < 22
 
 
 def test_an_empty_cell_has_no_rates():
-    text = profile_text(Profile(Summary(0.001, 0.004), built.machine()))
+    text = plain_text(Profile(Summary(0.001, 0.004), built.machine()))
     assert text == "Too short to judge: rates need at least 20 ms.\n1.0 ms wall time"
 
 
 def test_what_was_not_measured_is_unknown_and_not_healthy():
-    text = profile_text(Profile(Summary(2.0), built.machine(), notices=("The sampler was killed.",)))
+    text = plain_text(Profile(Summary(2.0), built.machine(), notices=("The sampler was killed.",)))
     assert "cores used: unknown · wasted in spin: unknown · system time: unknown" in text
     assert "Healthy" not in text
     assert "notice: The sampler was killed." in text
 
 
 def test_a_cell_whose_spin_cannot_be_seen_is_not_called_healthy():
-    text = profile_text(built.with_summary(built.profile(spinning=False), spin_s=None, work_s=None, spin_method=None))
+    text = plain_text(built.with_summary(built.profile(spinning=False), spin_s=None, work_s=None, spin_method=None))
     assert "No problem was found, but spin cannot be told from work here." in flowing(text)
     assert "Healthy" not in text
 
 
 def test_an_estimate_is_labelled():
-    text = profile_text(built.with_summary(built.profile(), spin_method="estimated"))
+    text = plain_text(built.with_summary(built.profile(), spin_method="estimated"))
     assert "~32% wasted in spin (estimated)" in text
     assert "~" in line_with(text, "time.sleep")
 
 
 def test_a_failed_cell_is_not_called_healthy():
-    text = profile_text(built.with_summary(built.profile(spinning=False), outcome="error"))
+    text = plain_text(built.with_summary(built.profile(spinning=False), outcome="error"))
     assert text.startswith("The cell failed after 1.00 s.")
 
 
 def test_cores_are_counted_against_the_quota():
-    assert "of 1.5 cores used (of the quota)" in profile_text(built.profile(8, quota=1.5))
+    assert "of 1.5 cores used (of the quota)" in plain_text(built.profile(8, quota=1.5))
 
 
 def test_colour_only_on_request_and_never_from_the_user_s_text():
-    plain = profile_text(built.hostile_profile(), lead_with_threads=True)
+    plain = plain_text(built.hostile_profile(), lead_with_threads=True)
     assert all(line.isprintable() for line in plain.split("\n"))
-    coloured = profile_text(built.hostile_profile(), color=True)
+    coloured = plain_text(built.hostile_profile(), color=True)
     assert "\x1b[1m" in coloured
     assert "\x1b[31m" not in coloured
 
 
 def test_leading_with_threads_says_what_became_of_each_pool():
-    loaded = profile_text(built.profile(), lead_with_threads=True)
+    loaded = plain_text(built.profile(), lead_with_threads=True)
     assert loaded.startswith("Pools in this cell")
     assert "loaded  1 openmp worker" in line_with(loaded, "libgomp")
-    resized = profile_text(built.profile(pools_before=(built.pool(8),)), lead_with_threads=True)
+    resized = plain_text(built.profile(pools_before=(built.pool(8),)), lead_with_threads=True)
     assert "resized from 8" in line_with(resized, "libgomp")
 
 
 def test_merged_hosts_are_reported_apart_with_the_limits_of_their_clocks():
-    text = profile_text(merge([built.profile(host="a", processes=2), built.profile(host="b", processes=2)]))
+    text = plain_text(merge([built.profile(host="a", processes=2), built.profile(host="b", processes=2)]))
     for expected in ("Cores of a", "Cores of b", "a: rank 1", "b: rank 0", "their own clocks"):
         assert expected in text
 
 
 def test_hundreds_of_threads_are_grouped_by_owner():
-    text = threads_text(built.thread_report(256, 300))
+    text = plain_text(built.thread_report(256, 300))
     assert line_with(text, "openmp").split()[:2] == ["openmp", "299"]
     assert "2 sockets, 2 NUMA nodes, 128 physical cores, 256 logical CPUs" in text
     assert len(text.splitlines()) < 25
@@ -145,24 +152,25 @@ def test_runs_are_compared_only_when_both_finished():
 
 
 def test_a_search_reports_its_gain_its_failures_and_the_recipe():
-    text = tuning_text(built.tuning(speedup=Estimate(1.01, 0.9, 1.1), cpu_saving=Estimate(4.0, 3.5, 4.5)), width=160)
+    text = plain_text(built.tuning(speedup=Estimate(1.01, 0.9, 1.1), cpu_saving=Estimate(4.0, 3.5, 4.5)), width=160)
     assert text.startswith("Use 8 threads, passive: no clear change in speed, with 4.00 times less CPU time (3.50 to")
     assert "timeout: ran 10 times longer than the best" in text
     assert "export OMP_WAIT_POLICY=PASSIVE" in text
 
 
 def test_a_search_without_a_gain_offers_no_recipe():
-    text = tuning_text(built.tuning(improved=False))
+    text = plain_text(built.tuning(improved=False))
     assert text.startswith("Keep your settings")
     assert "export" not in text
 
 
 def test_a_search_in_which_nothing_ran_says_why():
     failed = Trial(Settings(), "error", reason="NameError: x")
-    text = tuning_text(built.tuning(improved=False, trials=(failed,), baseline=failed, best=failed))
+    text = plain_text(built.tuning(improved=False, trials=(failed,), baseline=failed, best=failed))
     assert text.startswith("No trial finished: NameError: x")
 
 
+@pytest.mark.live
 def test_every_form_of_a_recipe_sets_the_same_awkward_value():
     value = "a b'\"$HOME`x`;"
     python, shell, spec = (code for _, code in recipe_blocks(Recipe({"A": value, "B": None}, params={"n": "x'"})))

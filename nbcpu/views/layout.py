@@ -1,0 +1,183 @@
+"""What each report shows, and in what order. Runs in any process.
+
+A layout is a list of blocks for each slot. text.py and html.py render every kind of block, so a new table or
+figure is added here alone. A live view gives each slot a widget, and puts its controls between them.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbcpu.model.findings import Finding
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import ThreadReport
+from nbcpu.model.tuning import Recipe, Tuning
+from nbcpu.views import tables, verdict
+from nbcpu.views.comparisons import trials_table
+from nbcpu.views.machine import report_facts, run_facts
+from nbcpu.views.recipe import recipe_blocks
+from nbcpu.views.tables import Table
+from nbcpu.views.verdict import Figure, Verdict
+from nbcpu.views.words import percent, settings_flags
+
+Record = Profile | ThreadReport | Tuning
+
+_RERUN_WITH = {"cell": "%%cpuprofile {}", "command": "nbcpu run {} -- ..."}  # by the profile's kind
+
+
+class Slot(enum.Enum):
+    OPENING = enum.auto()
+    FINDINGS = enum.auto()
+    PLOTS = enum.auto()
+    DETAILS = enum.auto()
+    COMPARISON = enum.auto()
+    RECIPE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Opening:
+    verdict: Verdict
+    figures: Sequence[Figure]
+    title: str = ""
+    footnote: str = ""
+
+
+@dataclass(frozen=True)
+class Advice:
+    finding: Finding
+    command: str = ""  # tries the fix, where there is no button for that
+
+
+@dataclass(frozen=True)
+class Message:
+    paragraphs: Sequence[str]
+    severity: str = "note"  # ok, note or problem
+    headline: str = ""
+
+
+@dataclass(frozen=True)
+class Notices:
+    notices: Sequence[str]
+    prominent: bool = False
+
+
+@dataclass(frozen=True)
+class Facts:
+    title: str
+    pairs: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Code:
+    title: str
+    code: str
+    opened: bool
+
+
+@dataclass(frozen=True)
+class Plots:
+    """Interactive in a live view, a picture in a still one, and a bar for each core in text."""
+
+    record: Profile | Tuning
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The best settings' profile against the baseline's: plots in a live view, else a table."""
+
+    tuning: Tuning
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Blocks that a click opens. Text shows them as they are."""
+
+    title: str
+    blocks: Sequence[Block]
+    opened: bool = False
+
+
+Block = Opening | Advice | Message | Notices | Facts | Code | Plots | Comparison | Folded | Table
+Layout = dict[Slot, list[Block]]
+
+
+def layout_of(record: Record, *, lead_with_threads: bool = False, compact: bool = False) -> Layout:
+    """`compact` is for text, which is narrow and cannot fold: it leaves out what is seldom needed."""
+    if isinstance(record, Profile):
+        return _profile(record, lead_with_threads, compact)
+    return _tuning(record, compact) if isinstance(record, Tuning) else _threads(record, compact)
+
+
+def recipe_layout(recipe: Recipe) -> list[Block]:
+    return [Code(title, code, opened=index == 0) for index, (title, code) in enumerate(recipe_blocks(recipe))]
+
+
+def _profile(profile: Profile, lead_with_threads: bool, compact: bool) -> Layout:
+    threads = tables.threads_table(profile)
+    lead: list[Block] = [tables.pool_use_table(profile), threads] if lead_with_threads else []
+    figures, account = verdict.profile_figures(profile), verdict.cpu_account(profile)
+    layout: Layout = {
+        Slot.OPENING: [*lead, Opening(verdict.profile_verdict(profile), figures, profile.title, account)],
+        Slot.FINDINGS: [Advice(finding, _command_to_try(finding, profile)) for finding in profile.findings],
+        Slot.PLOTS: [],
+        Slot.DETAILS: [],
+    }
+    if not verdict.is_brief(profile):
+        troubled = bool(verdict.problems_of(profile))
+        more: list[Block] = [] if lead_with_threads else [threads]
+        pools = tables.profile_pools_table(profile)
+        if not compact:
+            machines = [Facts("Machine", run_facts(host)) for host in verdict.hosts_of(profile)]
+            more += [pools, tables.libraries_table(profile), *machines]
+        elif troubled or profile.kind != "cell":
+            more += [tables.without(pools, ["set by"]), _busiest_libraries(profile)]
+        layout[Slot.PLOTS] = [tables.hosts_table(profile), Plots(profile)]
+        layout[Slot.DETAILS] = [
+            Folded("Lines", [tables.lines_table(profile)] if profile.lines else [], opened=troubled),
+            Folded("Threads, pools, libraries and machine", more),
+        ]
+    layout[Slot.DETAILS].append(Notices(profile.notices))
+    return layout
+
+
+def _command_to_try(finding: Finding, profile: Profile) -> str:
+    flags = settings_flags(finding.fix.settings) if finding.fix.settings else ""
+    return _RERUN_WITH.get(profile.kind, "").format(flags) if flags else ""
+
+
+def _busiest_libraries(profile: Profile) -> Message:
+    work_s = sum(library.work_s for library in profile.libraries)
+    busiest = sorted(profile.libraries, key=lambda library: -library.work_s)[:5]
+    shares = [f"{each.name} {percent(each.work_s / work_s)}" for each in busiest if each.work_s >= 0.01 * work_s > 0]
+    return Message([f"Work by library: {', '.join(shares)}"] if shares else [])
+
+
+def _threads(report: ThreadReport, compact: bool) -> Layout:
+    opening: list[Block] = [Message(report.changes)]
+    if check := report.check:
+        severity, headline = ("ok", "Check passed") if check.passed else ("problem", "Check failed")
+        opening.append(Message([check.message], severity, headline))
+    return {
+        Slot.OPENING: opening,
+        Slot.FINDINGS: [Advice(finding) for finding in report.findings],
+        Slot.DETAILS: [
+            tables.loaded_pools_table(report.pools),
+            tables.owners_table(report.threads),
+            Folded("Each thread", [] if compact else [tables.each_thread_table(report.threads)]),
+            Facts("Machine", report_facts(report)),
+            Notices(report.notices),
+        ],
+    }
+
+
+def _tuning(tuning: Tuning, compact: bool) -> Layout:
+    opening = Opening(verdict.tuning_verdict(tuning), verdict.tuning_figures(tuning))
+    return {
+        Slot.OPENING: [opening, Notices(tuning.notices, prominent=True)],
+        Slot.PLOTS: [Plots(tuning)],
+        Slot.DETAILS: [tables.without(trials_table(tuning), ["CPU interval", "cores"] if compact else [])],
+        Slot.COMPARISON: [Comparison(tuning)],
+        Slot.RECIPE: recipe_layout(tuning.recipe) if tuning.improved else [],
+    }
