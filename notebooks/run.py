@@ -14,9 +14,8 @@ from nbclient import NotebookClient
 TOUR = Path(__file__).with_name("tour.ipynb")
 
 
-def execute(path: Path, *more_cells: str) -> nbformat.NotebookNode:
-    """The notebook with new outputs, run in a folder of its own. `more_cells` run after its last."""
-    notebook = nbformat.read(path, as_version=4)
+def execute(notebook: nbformat.NotebookNode, *more_cells: str) -> nbformat.NotebookNode:
+    """Gives the notebook new outputs, from a run in a folder of its own. `more_cells` run after its last."""
     notebook.cells += [nbformat.v4.new_code_cell(source) for source in more_cells]
     with tempfile.TemporaryDirectory() as folder:
         resources = {"metadata": {"path": folder}}
@@ -30,7 +29,7 @@ def execute(path: Path, *more_cells: str) -> nbformat.NotebookNode:
 def demonstrate(page: Path) -> None:
     print(f"Running {TOUR.name} in a kernel; this takes a minute or two.", flush=True)
     page.parent.mkdir(parents=True, exist_ok=True)
-    notebook = execute(TOUR, f"server.save({str(page.absolute())!r});")
+    notebook = execute(nbformat.read(TOUR, as_version=4), f"server.save({str(page.absolute())!r});")
     for cell in notebook.cells[:-1]:
         if cell.cell_type == "code" and cell.outputs:
             print("\n" + "\n".join(f">>> {line}" for line in cell.source.splitlines()) + "\n")
@@ -40,7 +39,7 @@ def demonstrate(page: Path) -> None:
 
 
 def store(path: Path) -> None:
-    nbformat.write(execute(path), path)
+    nbformat.write(execute(nbformat.read(path, as_version=4)), path)
 
 
 def main() -> None:

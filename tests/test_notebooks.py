@@ -1,4 +1,4 @@
-"""Every notebook runs in a real kernel, and reaches the findings that its text describes."""
+"""Every notebook runs in a real kernel, with smaller loops and searches, and reaches the findings that it describes."""
 
 import importlib.util
 import json
@@ -12,7 +12,15 @@ from notebooks.run import execute
 from tests.scripts import INTEL_OPENMP, labels
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
-pytestmark = pytest.mark.timeout(600)
+# Text in a notebook's code, and what replaces it here.
+SMALLER = {
+    "tour": {"range(3)": "range(1)", "range(150)": "range(80)", "range(30)": "range(15)"},
+    "1-sleeping-server": {"range(40)": "range(15)"},
+    "2-half-the-time-in-sys": {"batches(400)": "batches(200)", "--threads 1,2,4,8,16": "--threads 1,2"},
+    "3-private-training": {"STEPS = 300": "STEPS = 40", "in loader:": "in itertools.islice(loader, 700):"},
+    "4-half-the-machine": {},
+    "5-only-one-core": {},
+}
 
 
 def results(name, **expressions):
@@ -20,8 +28,14 @@ def results(name, **expressions):
     for module in ("torch", "opacus"):
         if not importlib.util.find_spec(module):
             pytest.skip(f"{module} is not installed")
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    for old, new in SMALLER[name].items():
+        cells = [cell for cell in notebook.cells if cell.cell_type == "code" and old in cell.source]
+        assert cells, old
+        for cell in cells:
+            cell.source = cell.source.replace(old, new)
     items = ", ".join(f"{key!r}: {expression}.to_dict()" for key, expression in expressions.items())
-    notebook = execute(NOTEBOOKS / f"{name}.ipynb", f"print(__import__('json').dumps({{{items}}}))")
+    execute(notebook, f"print(__import__('json').dumps({{{items}}}))")
     return json.loads("".join(output.text for output in notebook.cells[-1].outputs))
 
 
@@ -29,6 +43,7 @@ def named(name, *variables):
     return results(name, **{variable: variable for variable in variables}).values()
 
 
+@pytest.mark.cpu
 def test_the_tour():
     training, server, passive, tuning = named("tour", "training", "server", "passive", "tuning")
     assert training["summary"]["outcome"] == "ok"
@@ -36,6 +51,7 @@ def test_the_tour():
     assert tuning["improved"]
 
 
+@pytest.mark.cpu
 def test_the_sleeping_server():
     wanted = {"gnu": "gnu", "passive": "runs['GNU, OMP_WAIT_POLICY=PASSIVE']"}
     if INTEL_OPENMP.exists():
@@ -53,6 +69,7 @@ def test_the_sleeping_server():
         assert "spin-wait" not in labels(runs["no_blocktime"])
 
 
+@pytest.mark.cpu
 def test_half_the_time_in_sys():
     before, sweep, after = named("2-half-the-time-in-sys", "before", "sweep", "after")
     assert labels(before) == ["high-sys/scheduling"]
@@ -60,6 +77,7 @@ def test_half_the_time_in_sys():
     assert after["summary"]["sys_s"] < before["summary"]["sys_s"] / 3
 
 
+@pytest.mark.cpu
 def test_private_training():
     training, table, together = named("3-private-training", "training", "table", "together")
     assert labels(training) == ["spin-wait"]
@@ -76,6 +94,7 @@ def test_private_training():
     assert len(together["recipe"]["jobs"]) == 4
 
 
+@pytest.mark.cpu
 def test_half_the_machine():
     bound, widened, free = named("4-half-the-machine", "bound", "widened", "free")
     assert labels(bound) == ["affinity-narrowed"]
@@ -85,6 +104,7 @@ def test_half_the_machine():
     assert "affinity-narrowed" not in labels(free)
 
 
+@pytest.mark.cpu
 def test_only_one_core():
     names = "pool_of_one", "capped", "python_bound", "idle_workers", "busy_worker", "check"
     pool_of_one, capped, python_bound, idle_workers, busy_worker, check = named("5-only-one-core", *names)

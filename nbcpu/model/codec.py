@@ -121,8 +121,13 @@ def _read_floats(plain: Any) -> array[float]:
 
 
 def _read_record(kind: Any, plain: Any) -> Any:
-    readers = _field_readers(kind)
-    values = {name: readers[name](item) for name, item in _expect(dict, plain).items() if name in readers}
+    readers, values = _field_readers(kind), {}
+    for name, item in _expect(dict, plain).items():
+        try:
+            if name in readers:
+                values[name] = readers[name](item)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
     try:
         return kind(**values)
     except TypeError:

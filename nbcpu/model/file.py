@@ -24,6 +24,7 @@ _MOST_BINS = 2**14
 _MOST_CELLS = 2**25  # bins times tracks: a small file must not ask for a huge plot
 _MOST_CORE_TRACKS = 2**14
 _MOST_PARTS = 256
+_LONGEST_LIST = 2**20  # a recorded profile with so many rows in one table would be past UNPACK_LIMIT
 
 # Parsed JSON takes up to 25 times its size in memory, if it is all tiny values. A profile is not: its rows spell out
 # every key. So a file may have one value, and one list or object, for each so many bytes, beyond a fixed allowance.
@@ -115,9 +116,10 @@ def _require(condition: object, fault: str) -> None:
 
 
 def _check_plain(value: Any, depth: int) -> None:
-    """Limits depth and numbers everywhere, also where the records have no types, as in evidence."""
+    """Limits depth, length and numbers everywhere, also where the records have no types, as in evidence."""
     if isinstance(value, dict | list):
         _require(depth, "its data is nested too deeply")
+        _require(len(value) <= _LONGEST_LIST, "it holds a list longer than any profile's")
         for item in value.values() if isinstance(value, dict) else value:
             _check_plain(item, depth - 1)
     elif isinstance(value, int | float) and not abs(value) < LARGEST_NUMBER:

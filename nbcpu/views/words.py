@@ -11,6 +11,7 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.settings import Settings
 
 UNKNOWN = "unknown"
+_LONGEST_FACT = 90  # characters, for one item of a finding's evidence
 
 
 def clean(text: str, most: int | None = None) -> str:
@@ -117,7 +118,7 @@ def evidence_label(evidence: dict[str, Any], cost_s: float | None) -> str:
     facts = [_fact(name, value) for name, value in evidence.items() if value not in (None, "", [], (), {})]
     if cost_s:
         facts.insert(0, f"cost {seconds(cost_s)} of CPU")
-    return " · ".join(clean(fact, 90) for fact in facts)
+    return " · ".join(clean(fact, _LONGEST_FACT) for fact in facts)
 
 
 def _fact(name: str, value: Any) -> str:
@@ -135,7 +136,7 @@ def _value(value: Any) -> str:
     if isinstance(value, float):
         return number(value)
     if isinstance(value, list | tuple):
-        return ", ".join(map(_value, value))
+        return ", ".join(map(_value, value[:_LONGEST_FACT]))
     if isinstance(value, dict):
         return ", ".join(f"{name}={_value(item)}" for name, item in value.items())
     return known(value)

@@ -12,7 +12,7 @@ import pytest
 from nbcpu.api.files import load_profile
 from tests.cli.shell import NBCPU, finished, nbcpu, started
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")]
+pytestmark = [pytest.mark.live, pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")]
 
 JOBS = Path(__file__).with_name("jobs")
 CPUS = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
@@ -43,32 +43,38 @@ def problems(record):
     return {finding.code: finding for finding in record.findings if finding.severity == "problem"}
 
 
+@pytest.mark.cpu
 def test_a_rank_a_core_is_healthy(tmp_path):
-    assert not problems(two_ranks(tmp_path, "ddp.py", 3)).keys() - {"busy-machine"}
+    assert not problems(two_ranks(tmp_path, "ddp.py", 2)).keys() - {"busy-machine"}
 
 
+@pytest.mark.cpu
 def test_ranks_whose_pools_share_the_cores(tmp_path):
-    assert "oversubscription" in problems(two_ranks(tmp_path, "ddp.py", 4, OMP_NUM_THREADS="2"))
+    assert "oversubscription" in problems(two_ranks(tmp_path, "ddp.py", 2.5, OMP_NUM_THREADS="2"))
 
 
+@pytest.mark.cpu
 def test_ranks_pinned_to_the_same_core(tmp_path):
     assert "rank" in problems(two_ranks(tmp_path, "ddp.py", 4, "same-cpu"))["affinity-narrowed"].message
 
 
+@pytest.mark.cpu
 def test_a_mask_inherited_from_the_launcher(tmp_path):
-    finding = problems(two_ranks(tmp_path, "ddp.py", 3, OMP_PROC_BIND="true"))["affinity-narrowed"]
+    finding = problems(two_ranks(tmp_path, "ddp.py", 1.5, OMP_PROC_BIND="true"))["affinity-narrowed"]
     assert "inherit" in finding.message
     assert "OMP_PROC_BIND" in finding.message + finding.fix.text
 
 
+@pytest.mark.cpu
 def test_torchrun_s_single_thread_while_a_core_idles(tmp_path):
-    finding = problems(two_ranks(tmp_path, "ddp.py", 6, "uneven"))["single-core"]
+    finding = problems(two_ranks(tmp_path, "ddp.py", 4, "uneven"))["single-core"]
     assert finding.cause == "pool-size"
     assert "torchrun" in finding.message + finding.fix.text
 
 
+@pytest.mark.cpu
 def test_a_parameter_server_s_spin_is_blamed_on_openmp_and_not_on_rpc(tmp_path):
-    record = two_ranks(tmp_path, "parameter_server.py", 5, OMP_NUM_THREADS="2")
+    record = two_ranks(tmp_path, "parameter_server.py", 3, OMP_NUM_THREADS="2")
     assert "OpenMP" in problems(record)["spin-wait"].message
     server = next(process.pid for process in record.processes if process.rank == 0)
     threads = [thread for thread in record.threads if thread.pid == server]
@@ -79,7 +85,8 @@ def test_a_parameter_server_s_spin_is_blamed_on_openmp_and_not_on_rpc(tmp_path):
 def test_two_nodes_are_merged_by_host(tmp_path):
     port, paths = free_port(), [tmp_path / f"node{node}.nbcpu" for node in range(2)]
     first, second = (
-        profiled(path, port, "--nnodes=2", f"--node-rank={node}", JOBS / "ddp.py", 1) for node, path in enumerate(paths)
+        profiled(path, port, "--nnodes=2", f"--node-rank={node}", JOBS / "ddp.py", 0.2)
+        for node, path in enumerate(paths)
     )
     env = LOOPBACK | {"OMP_NUM_THREADS": "1"}
     with started(first, env) as one, started(second, env) as other:

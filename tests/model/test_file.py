@@ -123,7 +123,7 @@ def test_other_bytes_are_refused(data, wrap):
         (PACKED.replace(b"\n", b"\r\n"), "line endings"),
         (PACKED + PACKED, "more data follows"),
         (HEADER + gzip.compress(b"[" * 100_000), "nested too deeply"),
-        (changed((("summary", "wall_s"), "1")), "damaged"),
+        (changed((("summary", "wall_s"), "1")), "damaged: summary: wall_s: expected a finite number"),
         (changed((("timeline", "length"), 10**9)), "length is out of range"),
         (changed((("timeline", "threads", 0, "thread"), 9)), "missing thread"),
         (changed((("findings", 0, "evidence", "spin_s"), float("nan"))), "out of range"),
@@ -133,6 +133,11 @@ def test_other_bytes_are_refused(data, wrap):
 def test_a_bad_file_gets_its_reason(data, message):
     with pytest.raises(NbcpuError, match=message):
         read(data)
+
+
+def test_a_list_longer_than_any_table_is_refused():
+    with pytest.raises(NbcpuError, match="list longer"):
+        read(swollen(("findings", 0, "evidence", "lines"), b"1234567890123.5", 2**24 + 16))
 
 
 def test_unpacking_stops_at_the_limit():
