@@ -74,7 +74,7 @@ def parse_interval(milliseconds: object) -> float:
     """The timeline's resolution in seconds."""
     number = _parse_amount(milliseconds, "ms", "the interval, in milliseconds,")
     if not 1 <= number <= 60_000:
-        raise BadValueError(f"the interval must be from 1 to 60000 milliseconds, not {milliseconds}")
+        raise BadValueError(f"the interval must be from 1 to 60000 milliseconds, not {str(milliseconds)!r}")
     return number / 1000
 
 

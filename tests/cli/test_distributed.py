@@ -36,7 +36,10 @@ def two_ranks(tmp_path, script, *arguments, **env):
     assert ran.returncode == 0, ran.stderr
     assert "rank 0" in ran.stderr
     assert "rank 1" in ran.stderr
-    return load_profile(path)
+    record = load_profile(path)
+    assert record.summary.cpu_s > 2 and record.timeline  # or "no problem" would prove nothing
+    assert not [notice for notice in record.notices if "fault in nbcpu" in notice]
+    return record
 
 
 def problems(record):

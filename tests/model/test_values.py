@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,5 +52,5 @@ def test_affinity_is_read_as_people_type_it(typed, meant):
     ],
 )
 def test_bad_values_are_named(parse, value):
-    with pytest.raises(BadValueError, match=value.partition("=")[0] or "not ''"):
+    with pytest.raises(BadValueError, match=re.escape(repr(value.partition("=")[0]))):
         parse(value)

@@ -134,8 +134,10 @@ def test_threads_sets_the_kernel_until_reset(kernel):
 
 
 def test_threads_can_check_itself(kernel):
-    assert "Check " in kernel.run("import numpy\n%threads --check -o t").text
-    assert kernel.value("t.check.cores_expected") >= 1
+    shown = kernel.run("import numpy\n%threads --check -o t").text
+    check = kernel.value("t.to_dict()['check']")
+    assert ("Check passed" if check["passed"] else "Check failed") in shown
+    assert 0.05 < check["cores_used"] <= 1.1 * len(ALLOWED)
 
 
 def test_fresh_shows_the_output_and_assigns_only_the_profile(kernel):
