@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from nbcpu.api.rerun import CellCopy
-from nbcpu.experiments.processes.workers import IDLE_S
+from nbcpu.experiments.trials.servers import IDLE_S
 from nbcpu.model.settings import Settings
 from nbcpu.system.helpers import helper_pids
 
@@ -39,8 +39,8 @@ def start_s(copy, settings):
 
 
 def helpers():
-    guardians = [psutil.Process(pid) for pid in helper_pids()]
-    return [process for guardian in guardians for process in (guardian, *guardian.children(recursive=True))]
+    supervisors = [psutil.Process(pid) for pid in helper_pids()]
+    return [process for supervisor in supervisors for process in (supervisor, *supervisor.children(recursive=True))]
 
 
 def cpu_s(processes):

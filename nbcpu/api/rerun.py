@@ -1,4 +1,4 @@
-"""Run a cell again, in new processes, on a copy of its inputs."""
+"""Run a cell again, in new processes, on a copy of its inputs. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from nbcpu.experiments.errors import (
     CellFailedError,
     RerunError,
     UncopyableError,
+    UnguardedError,
     WriteRefusedError,
 )
-from nbcpu.experiments.lab import Lab
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.recipes import lines_for
 from nbcpu.experiments.request import TuneRequest
 from nbcpu.experiments.rerun import rerun
-from nbcpu.experiments.tuner import Tuner
+from nbcpu.experiments.search.tuner import Tuner
+from nbcpu.experiments.trials.runner import TrialRunner
 from nbcpu.experiments.workloads import CellWorkload
 from nbcpu.model import profile as records
 from nbcpu.model.settings import Settings
@@ -32,6 +33,7 @@ __all__ = [
     "Progress",
     "RerunError",
     "UncopyableError",
+    "UnguardedError",
     "WriteRefusedError",
     "lines_for",
 ]
@@ -50,27 +52,37 @@ class CellCopy:
         transformed: str,
         namespace: dict[str, Any],
         *,
+        future_flags: int = 0,
         allow_writes: bool = False,
         first: records.Profile | None = None,
     ) -> None:
-        self.allow_writes = allow_writes
         self._first, self._has_run = first, False
-        self._lab = Lab(CellWorkload(source, transformed, namespace))
+        self._runner = TrialRunner(
+            CellWorkload(source, transformed, namespace, future_flags), allow_writes=allow_writes
+        )
+
+    def allow_writes(self) -> None:
+        """From the next run on, nothing is guarded and nothing is removed."""
+        self._runner.allow_writes = True
+
+    def accept_risk(self) -> None:
+        """Run, under what guard there is, although that raised UnguardedError."""
+        self._runner.accepts_risk = True
 
     def take(self) -> None:
         """Make the copy now, unless it has been made. OpenMP's size belongs to a thread, so call it on the main one."""
-        self._lab.take()
+        self._runner.take()
 
     def rest(self) -> None:
         """End the prepared processes, unless a run is under way. The copy stays."""
-        self._lab.workers.close_if_idle()
+        self._runner.rest()
 
     def prepare(self, settings: Settings | None = None) -> None:
         """Start the process that a run with these settings needs, and return at once.
 
         It uses a core while it imports the kernel's libraries, then none, and ends by itself if no run comes.
         """
-        self._lab.prepare(settings or Settings())
+        self._runner.prepare(settings or Settings())
 
     def run(
         self,
@@ -86,9 +98,9 @@ class CellCopy:
         Raises a RerunError, with the profile so far where there is one. Interrupt becomes CancelledError.
         """
         try:
-            with self._lab.session(allow_writes=self.allow_writes, cancel=cancel):
+            with self._runner.session(cancel):
                 repeated = None if self._has_run else self._first
-                record = rerun(self._lab, settings, interval_s, repeated, on_progress, on_output)
+                record = rerun(self._runner, settings, interval_s, repeated, on_progress, on_output)
                 self._has_run = True
                 return Profile(record)
         except RerunError as error:
@@ -103,9 +115,9 @@ class CellCopy:
         cancel: threading.Event | None = None,
     ) -> Tuning:
         """Search. After Interrupt or `cancel` the result has the rows so far, and the outcome "interrupted"."""
-        with self._lab.session(allow_writes=self.allow_writes, cancel=cancel):
-            return Tuning(Tuner(self._lab, request, self._first, on_progress).run())
+        with self._runner.session(cancel):
+            return Tuning(Tuner(self._runner, request, self._first, on_progress).run())
 
     def close(self) -> None:
         """End its processes and drop the copy. A later run makes a new one."""
-        self._lab.close()
+        self._runner.close()

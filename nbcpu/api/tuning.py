@@ -1,21 +1,22 @@
-"""Search for the settings under which a function or a command runs best."""
+"""Search for the settings under which a function or a command runs best. Runs in the user's process."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbcpu.api.result import Result
 from nbcpu.experiments.kernelspec import install_kernel
-from nbcpu.experiments.lab import Lab
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.request import TuneRequest, parse_request
-from nbcpu.experiments.tuner import Tuner
+from nbcpu.experiments.search.tuner import Tuner, most_runs
+from nbcpu.experiments.trials.runner import TrialRunner
 from nbcpu.experiments.workloads import CommandWorkload, FunctionWorkload, Workload
 from nbcpu.model import tuning as records
+from nbcpu.system import current_system
 
 __all__ = [
     "Progress",
@@ -23,6 +24,7 @@ __all__ = [
     "Tuning",
     "command_line",
     "install_kernel",
+    "most_runs",
     "parse_request",
     "tune",
     "tune_command",
@@ -73,24 +75,28 @@ def tune(
         goal=goal,
         budget=budget,
     )
-    return _search(FunctionWorkload(function, request.params), request, allow_writes)
+    return _search(FunctionWorkload(function, request.params), request, allow_writes, _print_notice)
 
 
 def tune_command(
     argv: Sequence[str],
     request: TuneRequest,
     *,
+    allow_writes: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
     cancel: threading.Event | None = None,
 ) -> Tuning:
-    """Search settings for a whole command. Each parameter fills `{NAME}` in it."""
-    return _search(CommandWorkload(argv), request, True, on_progress, cancel)
+    """Search settings for a whole command. Each parameter fills `{NAME}` in it.
+
+    A command is never guarded. Without `allow_writes`, the notice before its first run is a warning.
+    """
+    return _search(CommandWorkload(argv), request, allow_writes, on_progress, cancel)
 
 
 def command_line(argv: Sequence[str], record: records.Tuning) -> list[str]:
     """The command under the winning settings; empty with no winner, with one for each job, or with no `env`."""
     settings, in_force, env = record.best.settings, record.best.in_force, record.recipe.env
-    if not record.improved or settings.jobs > 1 or os.name != "posix":
+    if not record.improved or settings.jobs > 1 or not current_system().is_posix:
         return []
     unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
@@ -105,5 +111,10 @@ def _search(
     on_progress: Callable[[Progress], None] | None = None,
     cancel: threading.Event | None = None,
 ) -> Tuning:
-    with contextlib.closing(Lab(workload)) as lab, lab.session(allow_writes=allow_writes, cancel=cancel):
-        return Tuning(Tuner(lab, request, None, on_progress).run())
+    with contextlib.closing(TrialRunner(workload, allow_writes=allow_writes)) as runner, runner.session(cancel):
+        return Tuning(Tuner(runner, request, None, on_progress).run())
+
+
+def _print_notice(progress: Progress) -> None:
+    if progress.notice:
+        print(f"nbcpu: {progress.notice}", file=sys.stderr, flush=True)

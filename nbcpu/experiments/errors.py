@@ -1,4 +1,4 @@
-"""Why a re-run or a search could not be done."""
+"""Why a re-run or a search could not be done. Raised in the kernel; a trial sends its own there."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import signal
 from typing import Any
 
 from nbcpu.model.errors import NbcpuError
+from nbcpu.system.write_guard import Refusal
 
 
 class RerunError(NbcpuError):
@@ -24,6 +25,16 @@ class TooLargeError(UncopyableError):
 
 class WriteRefusedError(RerunError):
     """The run was stopped before it changed a file that was already there."""
+
+    @classmethod
+    def about(cls, refusal: Refusal) -> WriteRefusedError:
+        what = f"{refusal.path}, which was already there" if refusal.path else "a file that it would not reveal"
+        way_on = "Use --allow-writes to let re-runs change existing files."
+        return cls(f"Stopped before it could {refusal.change.value} {what}. {way_on}")
+
+
+class UnguardedError(RerunError):
+    """No run was started: the code would visibly get past the only guard that this system has."""
 
 
 class CellFailedError(RerunError):

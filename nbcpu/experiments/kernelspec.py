@@ -1,4 +1,4 @@
-"""Install a Jupyter kernel that starts with a recipe."""
+"""Install a Jupyter kernel that starts with a recipe. Runs in the kernel."""
 
 from __future__ import annotations
 

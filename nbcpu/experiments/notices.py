@@ -1,19 +1,22 @@
-"""What the user should know before trusting a re-run or a search. Each function gives no notice, or some."""
+"""What the user should know before trusting a re-run or a search. Runs in the kernel.
+
+Each function that returns a list gives no notice, or some.
+"""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from nbcpu.experiments.copying.inputs import Inputs
-from nbcpu.experiments.jobs import Job
-from nbcpu.experiments.messages import Fingerprint, Report
+from nbcpu.experiments.inputs.writing import Inputs
 from nbcpu.experiments.search.rows import CPU_GOAL_TIE, TIE, Row
-from nbcpu.experiments.trial.clocks import COUNTS_ENDED_CHILDREN
+from nbcpu.experiments.trials.jobs import Job
+from nbcpu.experiments.trials.messages import Fingerprint, Protection, Report
+from nbcpu.experiments.words import describe, listed
 from nbcpu.model.cpus import format_cpus
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
+from nbcpu.system import current_system
 
 _FAR_RATIO = 2.0
 _FAR_S = 0.1  # a new process pays a few first-call costs
@@ -22,24 +25,36 @@ _BUSY_CORES = 0.35  # less may be the rounding of scheduler ticks
 _BUSY_SHORTEST_S = 0.3
 _TOO_SHORT_S = 0.02
 _STEADY = 1e-6  # a result that moves more between equal runs is a time, or random
-_NAMED = 3
+_GUARD_SHARE = 0.03  # of a run: as much as decides between two settings
+_GUARD_S = 0.005
 
 
-def describe(settings: Settings) -> str:
-    parts = [
-        settings.threads and f"{settings.threads} thread{'s' * (settings.threads != 1)}",
-        settings.wait and f"{settings.wait} waiting",
-        settings.affinity and f"affinity {settings.affinity}",
-        *(f"{name}={value}" if value is not None else f"no {name}" for name, value in settings.env.items()),
-        *(f"{name}={value!r:.40}" for name, value in settings.params.items()),
+def before_first_run(noun: str, runs: int, protection: Protection, budget_s: float | None = None) -> tuple[str, bool]:
+    """How often the code will run and what is guarded, and whether that is a warning."""
+    often = f"at most {runs} times, for about {budget_s:g} s" if budget_s else "once, in a new process"
+    guarded = {
+        Protection.SYSTEM: "Your files are guarded. Network services are not: what it does there, it does on each run.",
+        Protection.BEST_EFFORT: "On this system your files are only partly guarded: other programs and some native "
+        "libraries can still change them, and new files are not removed. Network services are not guarded.",
+        Protection.NONE: "It may change your files on each run.",
+    }[protection]
+    return f"The {noun} will run {often}. {guarded}", protection is Protection.BEST_EFFORT
+
+
+def slowed_by_guard(reports: Sequence[Report]) -> list[str]:
+    guard_s, wall_s = (sum(times) for times in zip(*((r.guard_s, r.end_s - r.start_s) for r in reports), strict=True))
+    if guard_s < max(_GUARD_SHARE * wall_s, _GUARD_S * len(reports)):
+        return []
+    return [
+        f"The guard of your files took {1000 * guard_s / len(reports):.0f} ms of a run of "
+        f"{wall_s / len(reports):.3g} s, to check the files that it creates. --allow-writes runs without it."
     ]
-    return ", ".join(str(part) for part in parts if part) or "the current settings"
 
 
 def left_out(inputs: Inputs | None) -> list[str]:
     if not inputs or not inputs.unsure:
         return []
-    return [f"The copy lacks {_list([f'`{name}`' for name in inputs.unsure])}, which cannot be copied."]
+    return [f"The copy lacks {listed([f'`{name}`' for name in inputs.unsure])}, which cannot be copied."]
 
 
 def not_in_force(asked: Settings, job: Job, report: Report) -> list[str]:
@@ -58,17 +73,6 @@ def not_in_force(asked: Settings, job: Job, report: Report) -> list[str]:
         elif value and name == "affinity" and after is None:
             remarks.append("Could not change the affinity: this system has none.")
     return remarks
-
-
-def files_kept(paths: Collection[str]) -> list[str]:
-    if not (names := _outermost(paths)):
-        return []
-    return [f"This run created {_list(names)}. The next run of this copy removes what it created, unless changed."]
-
-
-def files_removed(paths: Collection[str]) -> list[str]:
-    names = _outermost(paths)
-    return [f"Removed what the trials created: {_list(names)}. --allow-writes keeps such files."] if names else []
 
 
 def far_from_first(first: Profile, wall_s: float) -> list[str]:
@@ -93,7 +97,7 @@ def busy_machine(others_s: float, kernel_s: float, wall_s: float, allowed: int) 
 
 
 def uncounted_children() -> list[str]:
-    if COUNTS_ENDED_CHILDREN:
+    if current_system().waited_children_time() is not None:
         return []
     return [
         "This system keeps no CPU time for processes that have ended, so the CPU times leave out a command, "
@@ -129,8 +133,8 @@ def changed_results(baseline: Sequence[Fingerprint], others: Mapping[str, Sequen
         return []
     moved = dict.fromkeys(name if " " in name else f"`{name}`" for found in changed.values() for name in found)
     return [
-        f"The result changed beyond rounding: {_list(list(moved))} came out differently with "
-        f"{_list(list(changed), '; ')}. Check that this is acceptable."
+        f"The result changed beyond rounding: {listed(list(moved))} came out differently with "
+        f"{listed(list(changed), '; ')}. Check that this is acceptable."
     ]
 
 
@@ -151,11 +155,3 @@ def _differ(reference: tuple[float, tuple[float, ...]], entry: tuple[float, tupl
         one == other or abs(one - other) <= tolerance or (math.isnan(one) and math.isnan(other))
         for one, other in zip(expected, found, strict=True)
     )
-
-
-def _outermost(paths: Collection[str]) -> list[str]:
-    return sorted(path for path in paths if os.path.dirname(path) not in paths)
-
-
-def _list(items: Sequence[str], separator: str = ", ") -> str:
-    return separator.join(items[:_NAMED]) + (f" and {len(items) - _NAMED} more" if len(items) > _NAMED else "")

@@ -1,26 +1,20 @@
-"""Write settings as the variables and the code that give them to another kernel."""
+"""Write settings as the variables and the code that give them to another kernel. Runs in the kernel."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Sequence
 
-from nbcpu.experiments.jobs import SPLIT, Job, jobs_for
+from nbcpu.experiments.trials.jobs import SPLIT, Job, jobs_for
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import JobRecipe, Recipe
+from nbcpu.runtimes.environment import start_environment
 from nbcpu.runtimes.survey import describe_pools
-from nbcpu.runtimes.variables import start_environment
+from nbcpu.runtimes.traits import resize_code
+from nbcpu.system import current_system
 from nbcpu.system.affinity import thread_masks
 from nbcpu.system.describe import describe_machine
 
-_RESIZERS = {
-    "torch": ("torch", "torch.set_num_threads({})"),
-    "numba": ("numba", "numba.set_num_threads({})"),
-    "opencv": ("cv2", "cv2.setNumThreads({})"),
-    "pyarrow": ("pyarrow", "pyarrow.set_cpu_count({})"),
-    "numexpr": ("numexpr", "numexpr.set_num_threads({})"),
-}
 _MOVE_ON_LINUX = """for _thread in os.listdir("/proc/self/task"):
     with contextlib.suppress(ProcessLookupError):
         os.sched_setaffinity(int(_thread), {})"""
@@ -46,15 +40,9 @@ def lines_for(settings: Settings) -> Recipe:
 
 def _code(job: Job, libraries: Collection[str]) -> str:
     """Plain calls, so that the recipe works where nbcpu is not installed."""
-    modules, lines = [], []
-    if job.threads:
-        for module, call in (_RESIZERS[library] for library in _RESIZERS if library in libraries):
-            modules.append(module)
-            lines.append(call.format(job.threads))
-        if set(libraries) - _RESIZERS.keys():
-            modules.append("threadpoolctl")
-            lines.append(f"_limits = threadpoolctl.threadpool_limits({job.threads})")
-    if job.cpus and hasattr(os, "sched_setaffinity"):
+    resizing = resize_code(libraries, job.threads) if job.threads else []
+    modules, lines = [module for module, _ in resizing], [line for _, line in resizing]
+    if job.cpus and current_system().per_thread_affinity:
         modules += ["contextlib", "os"]
         lines.append(_MOVE_ON_LINUX.format(_spell(job.cpus)))
     elif job.cpus and thread_masks():  # macOS has no affinity, so the trials had none either

@@ -1,36 +1,37 @@
-"""Profile one run of a cell in a new process."""
+"""Profile one run of a cell in a new process. Runs in the kernel."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.experiments import notices
 from nbcpu.experiments.errors import CancelledError, RerunError
-from nbcpu.experiments.lab import Lab, Manner, OnOutput
-from nbcpu.experiments.messages import Report
-from nbcpu.experiments.progress import Progress
+from nbcpu.experiments.progress import OnProgress, Progress
+from nbcpu.experiments.trials.messages import Report
+from nbcpu.experiments.trials.runner import TrialRunner
+from nbcpu.experiments.trials.running import OnOutput
+from nbcpu.experiments.trials.state import StartMode
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 
 
 def rerun(
-    lab: Lab,
+    runner: TrialRunner,
     settings: Settings,
     interval_s: float,
     first: Profile | None,
-    on_progress: Callable[[Progress], None] | None,
+    on_progress: OnProgress | None,
     on_output: OnOutput | None,
 ) -> Profile:
     """`first` is the profile of the run in the kernel, if this run repeats it."""
     tell = on_progress or (lambda _: None)
     tell(Progress("Copying the cell's inputs", 0.0))
-    lab.check_room(jobs=1)
-    manner = Manner(sized=not lab.is_ready_for(settings, Manner(narrow=True)), narrow=True)
-    remarks = notices.left_out(lab.inputs)
-    tell(Progress("Starting a new process", 0.1))
-    with lab.trial(settings, manner, on_output or (lambda *_: None)) as running:
+    notice, warns = notices.before_first_run(runner.workload.noun, 1, runner.get_ready(jobs=1))
+    mode = StartMode(with_pool_size=not runner.is_ready_for(settings, StartMode(on_own_cpus=True)), on_own_cpus=True)
+    remarks = notices.left_out(runner.inputs)
+    tell(Progress("Starting a new process", 0.1, notice=notice, warns=warns))
+    with runner.trial(settings, mode, on_output or (lambda *_: None)) as running:
         running.load(limit_s=None)
         tell(Progress("Running the cell", 0.4, first.summary.wall_s if first else None))
         try:
@@ -39,13 +40,13 @@ def rerun(
             cancelled = CancelledError("The re-run was stopped.")
             cancelled.profile = (partial := running.interrupt()) and _finish(partial, remarks)
             raise cancelled from None
-    remarks += notices.not_in_force(settings, lab.jobs(settings, manner)[0], report)
-    remarks += notices.files_kept(running.created)
+    remarks += notices.not_in_force(settings, runner.jobs(settings, mode)[0], report)
+    remarks += runner.files.notices() + notices.slowed_by_guard([report])
     if first and not report.error:
         remarks += notices.far_from_first(first, report.end_s - report.start_s)
     profile = _finish(report, remarks)
     try:
-        lab.raise_for([report])
+        runner.raise_for(running, [report])
     except RerunError as error:
         error.profile = profile
         raise

@@ -1,4 +1,4 @@
-"""The three things that can be run again: a cell, a function and a command."""
+"""The three things that can be run again: a cell, a function and a command. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbcpu.experiments.copying.inputs import Inputs, copy_inputs
-from nbcpu.experiments.copying.names import Names, cell_names
 from nbcpu.experiments.errors import RerunError
-from nbcpu.experiments.messages import Work
+from nbcpu.experiments.inputs.names import Names, cell_names
+from nbcpu.experiments.inputs.writing import Inputs, copy_inputs
+from nbcpu.experiments.trials.messages import Work
 from nbcpu.model.errors import BadValueError
 
 Axes = Mapping[str, Sequence[Any]]
 
 
 class Workload:
+    """A subclass gives the `work` for each trial and, if that has inputs, their `copy`."""
+
     noun = "cell"
     in_python = True  # whether it runs inside the trial's own process
 
@@ -39,8 +41,8 @@ class Workload:
 
 
 class CellWorkload(Workload):
-    def __init__(self, source: str, python: str, namespace: dict[str, Any]) -> None:
-        self._source, self._python, self._namespace = source, python, namespace
+    def __init__(self, source: str, python: str, namespace: dict[str, Any], future_flags: int) -> None:
+        self._source, self._python, self._namespace, self._future_flags = source, python, namespace, future_flags
         self._names = Names()
         self._defined: frozenset[str] = frozenset()
 
@@ -53,7 +55,8 @@ class CellWorkload(Workload):
         return copy_inputs(self._names, self._namespace)
 
     def work(self, params: Mapping[str, Any]) -> Work:
-        return Work(self._source, self._python, results=tuple(sorted(self._names.assigned)), variables=dict(params))
+        results = tuple(sorted(self._names.assigned))
+        return Work(self._source, self._python, self._future_flags, results=results, variables=dict(params))
 
     def baseline_params(self, axes: Axes, inputs: Inputs | None) -> dict[str, Any]:
         for name in axes:

@@ -1,33 +1,21 @@
-"""The user's code, compiled and run as IPython would, with nothing shown until the measuring is over."""
+"""The user's code, as the kernel's shell would compile and run it. Runs in the kernel."""
 
 from __future__ import annotations
 
 import ast
-import asyncio
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import CodeType
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
+from nbcpu import cells
+from nbcpu.cells import Ending as Ending  # MOVED
 from nbcpu.notebook.coroutines import follow
 from nbcpu.notebook.interrupts import InterruptHold, waking_the_loop
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-
-@dataclass(frozen=True)
-class Ending:
-    value: Any = None
-    error: BaseException | None = None
-
-    @property
-    def outcome(self) -> str:
-        if self.error is None:
-            return "ok"
-        # ipykernel interrupts a cell that awaits by cancelling it.
-        return "interrupted" if isinstance(self.error, KeyboardInterrupt | asyncio.CancelledError) else "error"
+    from nbcpu.api.rerun import CellCopy
+    from nbcpu.model.profile import Profile
 
 
 def to_python(shell: InteractiveShell, source: str) -> str:
@@ -54,12 +42,18 @@ class UserCell:
         self.filename: str = shell.compile.cache(self.python, number, raw_code=source)
         self._shell = shell
         self._local_ns = None if local_ns is shell.user_ns else local_ns
-        tree = shell.transform_ast(shell.compile.ast_parse(self.python, filename=self.filename))
-        self._steps = self._compile(tree.body)
+        self._silenced = ";" in self.python and shell.displayhook.semicolon_at_end_of_expression(self.python)
+        statements = shell.transform_ast(shell.compile.ast_parse(self.python, filename=self.filename)).body
+        shown = "none" if self._silenced else shell.ast_node_interactivity
+        if statements and shown == "last_expr_or_assign" and (name := _assigned_name(statements[-1])):
+            statements.append(ast.fix_missing_locations(ast.copy_location(ast.Expr(name), statements[-1])))
+        self._future_flags = shell.compile.flags & cells.FUTURE_FLAGS
+        with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if shell.autoawait else 0):
+            self._steps = cells.compile_steps(statements, self.filename, shell.compile, shown)
 
     @property
     def awaits(self) -> bool:
-        return any(step.co_flags & inspect.CO_COROUTINE for step in self._steps)
+        return cells.awaits(self._steps)
 
     @property
     def in_function(self) -> bool:
@@ -73,48 +67,26 @@ class UserCell:
 
     async def run(self, hold: InterruptHold, suspended_at: Callable[[int], None]) -> Ending:
         """Never raises. Interrupt reaches the code as usual, and is held again once that has ended."""
+
+        async def wait_for(step: Coroutine[Any, Any, Any]) -> Any:
+            with waking_the_loop():
+                return await follow(step, suspended_at)
+
         scopes = self.namespace, self._shell.user_ns if self._local_ns is None else self._local_ns
-        value = None
-        try:
-            hold.release()
-            for step in self._steps:
-                value = eval(step, *scopes)
-                if step.co_flags & inspect.CO_COROUTINE:
-                    with waking_the_loop():
-                        value = await follow(value, suspended_at)
-            hold.hold()
-        except BaseException as error:
-            hold.hold()
-            return Ending(error=self._from_the_cell(error))
-        return Ending(None if self._is_silenced() else value)
+        return await cells.run_steps(self._steps, scopes, hold.release, hold.hold, wait_for)
 
-    def _compile(self, statements: list[ast.stmt]) -> list[CodeType]:
-        """One step a statement, as IPython has it; the last is an expression where its value is to be shown."""
-        shown = self._shell.ast_node_interactivity
-        if statements and shown == "last_expr_or_assign" and (name := _assigned_name(statements[-1])):
-            statements.append(ast.fix_missing_locations(ast.copy_location(ast.Expr(name), statements[-1])))
-        steps, compiler = [], self._shell.compile
-        with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if self._shell.autoawait else 0):
-            for statement in statements:
-                last = statement is statements[-1]
-                tree: Any
-                if last and shown != "none" and isinstance(statement, ast.Expr):
-                    tree, mode = ast.Expression(statement.value), "eval"
-                elif (shown == "all" or (last and shown == "last")) and not self._is_silenced():
-                    tree, mode = ast.Interactive([statement]), "single"
-                else:
-                    tree, mode = ast.Module([statement], []), "exec"
-                steps.append(compiler(tree, self.filename, mode))
-        return steps
+    def copy(self, *, allow_writes: bool, first: Profile | None = None) -> CellCopy:
+        """For runs in new processes. `first` is the profile of its run in the kernel."""
+        from nbcpu.api.rerun import CellCopy
 
-    def _is_silenced(self) -> bool:
-        return ";" in self.python and bool(self._shell.displayhook.semicolon_at_end_of_expression(self.python))
-
-    def _from_the_cell(self, error: BaseException) -> BaseException:
-        traceback = error.__traceback__
-        while traceback and traceback.tb_frame.f_code.co_filename != self.filename:
-            traceback = traceback.tb_next
-        return error.with_traceback(traceback)
+        return CellCopy(
+            self.source,
+            self.python,
+            self.namespace,
+            future_flags=self._future_flags,
+            allow_writes=allow_writes,
+            first=first,
+        )
 
 
 def _assigned_name(statement: ast.stmt) -> ast.Name | None:

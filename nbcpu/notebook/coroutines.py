@@ -1,21 +1,12 @@
-"""Driving the user's code where it may await."""
+"""Await the user's code, and tell where it waits. Runs in the kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Generator
 from types import coroutine
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-T = TypeVar("T")
-
-
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """One code path serves cells that await and cells that do not. The latter need no event loop."""
-    try:
-        work.send(None)
-    except StopIteration as end:
-        return cast(T, end.value)
-    raise RuntimeError("the code awaited where there is no event loop")
+from nbcpu.cells import run_to_end as run_to_end  # MOVED
 
 
 @coroutine

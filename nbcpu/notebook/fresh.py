@@ -1,4 +1,4 @@
-"""`--fresh`: the code runs in a new process, on a copy of its inputs."""
+"""`--fresh`: the code runs in a new process, on a copy of its inputs. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable
 
 from nbcpu.api.profiling import Profile
-from nbcpu.api.rerun import CancelledError, CellCopy, CellFailedError, RerunError
+from nbcpu.api.rerun import CancelledError, CellFailedError, Progress, RerunError
+from nbcpu.cells import Ending
 from nbcpu.model.settings import Settings
 from nbcpu.notebook.call import Call
-from nbcpu.notebook.cell import Ending, UserCell
+from nbcpu.notebook.cell import UserCell
 
 
 def run_fresh(
@@ -19,11 +20,16 @@ def run_fresh(
     if "--fresh" not in call.flags:
         flag = next(flag for flag in ("--wait", "--env", "--unset") if flag in call.flags)
         call.tell(f"{flag} implies --fresh: this runs in a new process, on a copy of its inputs, and assigns nothing.")
-    copy = CellCopy(cell.source, cell.python, cell.namespace, allow_writes="--allow-writes" in call.flags)
+
+    def announce(progress: Progress) -> None:
+        if progress.notice:
+            (call.warn if progress.warns else call.tell)(progress.notice)
+
+    copy = cell.copy(allow_writes="--allow-writes" in call.flags)
     failure: RerunError | None = None
     try:
         with contextlib.closing(copy):
-            profile = copy.run(settings, interval_s=interval_s, on_output=_pass_on)
+            profile = copy.run(settings, interval_s=interval_s, on_progress=announce, on_output=_pass_on)
     except RerunError as error:
         failure, profile = error, error.profile
     if isinstance(failure, CancelledError):

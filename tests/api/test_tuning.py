@@ -28,6 +28,7 @@ main()
 """
 
 
+@pytest.mark.cpu
 def test_a_script_tunes_a_closure_over_any_values(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     result = json.loads(subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path))
@@ -40,6 +41,7 @@ def doubled(n):
     return 2 * n
 
 
+@pytest.mark.live
 def test_a_value_that_fails_is_one_row():
     result = nbcpu.tune(doubled, params={"n": [1, None]}, budget=30)
     assert [trial.status for trial in result.trials] == ["ok", "ok", "error"]

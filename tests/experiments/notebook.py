@@ -1,5 +1,6 @@
 """A real kernel in which cells are copied and run through the API, without the magics and their views."""
 
+import stat
 import time
 from types import SimpleNamespace
 
@@ -12,27 +13,31 @@ import sys, types
 driver = sys.modules["nbcpu_driver"] = types.ModuleType("nbcpu_driver")
 exec("""
 import sys
-from nbcpu.api.rerun import CellCopy
+from nbcpu.notebook.cell import UserCell
 from nbcpu.api.tuning import parse_request
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.settings import Settings
 
 copy = None
 
-def new(cell, **options):
+def new(cell, allow_writes=False, accept_risk=False):
     global copy
     if copy:
         copy.close()
-    copy = CellCopy(cell, shell.transform_cell(cell), shell.user_ns, **options)
+    copy = UserCell(shell, cell, 0, None).copy(allow_writes=allow_writes)
+    if accept_risk:
+        copy.accept_risk()
 
 def run(**settings):
     global answer
-    answer = dict(stdout="", stderr="", error=None, message="")
+    answer = dict(stdout="", stderr="", error=None, message="", said=[])
+    def note(step):
+        answer['said'] += [(step.notice, step.warns)] if step.notice else []
     def on_output(stream, text):
         answer[stream] += text
         print(text, end="", flush=True)
     try:
-        profile = copy.run(Settings(**settings), on_output=on_output)
+        profile = copy.run(Settings(**settings), on_output=on_output, on_progress=note)
     except NbcpuError as error:
         answer.update(error=type(error).__name__, message=str(error))
         profile = getattr(error, "profile", None)
@@ -41,7 +46,8 @@ def run(**settings):
 def tune(**flags):
     global answer
     try:
-        result = copy.tune(parse_request(**flags), on_progress=lambda step: print(step.message, flush=True))
+        tell = lambda step: print(step.notice or step.message, flush=True)
+        result = copy.tune(parse_request(**flags), on_progress=tell)
         profiles = filter(None, (result._record.baseline_profile, result._record.best_profile))
         answer = dict(result.to_dict(), error=None, profiled_s=[profile.summary.wall_s for profile in profiles])
     except NbcpuError as error:
@@ -94,3 +100,14 @@ def eventually(condition, seconds=15):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def contents(folder):
+    """Everything below a folder: its mode and owner and, unless it is a folder, its links, time and data."""
+    found = {}
+    for path in folder.rglob("*"):
+        status = path.lstat()
+        data = path.read_bytes() if stat.S_ISREG(status.st_mode) else None
+        rest = () if stat.S_ISDIR(status.st_mode) else (status.st_nlink, status.st_mtime_ns, status.st_ctime_ns, data)
+        found[str(path.relative_to(folder))] = (status.st_mode, status.st_uid, *rest)
+    return found

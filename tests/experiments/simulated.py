@@ -5,9 +5,10 @@ import random
 from dataclasses import dataclass
 
 from nbcpu.experiments.errors import TooLongError
+from nbcpu.experiments.request import TuneRequest
 from nbcpu.experiments.search.rows import Sample, Table
 from nbcpu.experiments.search.search import Search
-from nbcpu.experiments.search.space import BASELINE, open_space
+from nbcpu.experiments.search.space import BASELINE, most_rows, open_space
 from nbcpu.model.machine import Cpu, Machine
 
 
@@ -101,4 +102,4 @@ def search(bench, space=None, goal="time", budget_s=60.0):
     """The table, and the verdict or None."""
     table = Table(bench, goal)
     table.measure(BASELINE, math.inf)
-    return table, Search(table, space or default_space(), budget_s).run()
+    return table, Search(table, space or default_space(), budget_s, most_rows(TuneRequest(), machine())).run()

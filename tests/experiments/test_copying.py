@@ -6,6 +6,8 @@ import pytest
 
 from tests.experiments.notebook import DRIVER, Notebook
 
+pytestmark = pytest.mark.live
+
 
 def test_every_run_starts_from_one_copy_and_the_kernel_keeps_its_own(notebook):
     notebook.run("import random\nitems = [1]\nsame = items\nrandom.seed(5)\nstate = random.getstate()")

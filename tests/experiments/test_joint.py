@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from nbcpu.diagnosis.diagnose import diagnose
-from nbcpu.experiments.joint import joint_profile
+from nbcpu.experiments.search.joint import joint_profile
 from tests import built
 from tests.scripts import evaluate
 from tests.streams import simulate, team, two_sockets
@@ -45,25 +45,28 @@ def profile_of_jobs(work, jobs):
     """The summary and the findings of one profiled trial."""
     return evaluate(f"""
         from nbcpu.diagnosis.diagnose import diagnose
-        from nbcpu.experiments.bench import ProcessBench
-        from nbcpu.experiments.lab import Lab
+        from nbcpu.experiments.search.bench import ProcessBench
+        from nbcpu.experiments.trials.runner import TrialRunner
         from nbcpu.experiments.request import parse_request
         from nbcpu.experiments.search.space import BASELINE
         from nbcpu.experiments.workloads import FunctionWorkload
-        lab = Lab(FunctionWorkload(lambda: {work}, {{}}))
-        with lab.session(allow_writes=False, cancel=None):
-            profile = diagnose(ProcessBench(lab, parse_request(jobs={jobs}), print).profile(BASELINE, 60))
-        lab.close()
+        runner = TrialRunner(FunctionWorkload(lambda: {work}, {{}}))
+        with runner.session(None):
+            runner.get_ready({jobs})
+            profile = diagnose(ProcessBench(runner, parse_request(jobs={jobs}), print).profile(BASELINE, 60))
+        runner.close()
         result = vars(profile.summary), [(found.code, found.severity) for found in profile.findings]
     """)
 
 
+@pytest.mark.cpu
 def test_real_jobs_that_crowd_each_other_are_oversubscription():
     summary, findings = profile_of_jobs("burn(0.5)", 4)
     assert summary["cpu_s"] == pytest.approx(4 * 0.5, rel=0.1)
     assert findings == [["oversubscription", "problem"]]
 
 
+@pytest.mark.cpu
 def test_profiled_jobs_begin_together():
     summary, _ = profile_of_jobs("time.sleep(0.1)", 3)
     assert summary["wall_s"] < 0.14

@@ -1,6 +1,6 @@
 import pytest
 
-from nbcpu.experiments.copying.names import cell_names
+from nbcpu.experiments.inputs.names import cell_names
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import sys
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from nbcpu.experiments.jobs import jobs_for, split_cpus
 from nbcpu.experiments.kernelspec import install_kernel
 from nbcpu.experiments.recipes import recipe_for
+from nbcpu.experiments.trials.jobs import jobs_for, split_cpus
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Recipe
@@ -51,6 +51,7 @@ def test_each_job_has_its_own_cpus_and_number():
     assert ("NBCPU_JOB" in split.env, split.env["OMP_NUM_THREADS"]) == (False, "2")
 
 
+@pytest.mark.live
 def test_an_installed_kernel_starts_with_the_recipe(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
     monkeypatch.setenv("OMP_PLACES", "cores")

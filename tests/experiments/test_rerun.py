@@ -5,11 +5,14 @@ import importlib.util
 import json
 import os
 import signal
+import sys
 
 import psutil
 import pytest
 
 from tests.experiments.notebook import DRIVER, Notebook, eventually, marked_processes
+
+pytestmark = pytest.mark.live
 
 CPUS = sorted(os.sched_getaffinity(0))
 two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
@@ -17,13 +20,9 @@ needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="
 
 # Starts the pool, then prints its size and the masks of the main thread and of OpenMP's workers.
 LOOK = """import json, os
-from nbcpu.system.linux.memory import AddressSpace
-from nbcpu.runtimes.owners import starting_library
+from nbcpu.system import current_system
 torch.ones(10**6).sin()
-space = AddressSpace(os.getpid())
-space.refresh()
-tids = [tid for tid in map(int, os.listdir('/proc/self/task'))
-        if 'omp' in (starting_library(space, tid) or '')]
+tids = [thread.tid for thread in current_system().threads(libraries=True) if 'omp' in (thread.library or '')]
 print(json.dumps([torch.get_num_threads(), *(sorted(os.sched_getaffinity(tid)) for tid in [0, *sorted(tids)])]))"""
 
 
@@ -167,11 +166,11 @@ def test_nothing_outlives_a_killed_kernel(busy):
     assert not list(busy.folder.iterdir())
 
 
-def test_a_killed_guardian_takes_the_trial_with_it(busy):
+def test_a_killed_supervisor_takes_the_trial_with_it(busy):
     busy.start("time.sleep(600)")
     daemons = [process for process in busy.others() if process.name() == "sleep"]
-    (guardian,) = [process for process in busy.others() if process.cmdline()[-1].endswith(".guardian")]
-    guardian.kill()
+    (supervisor,) = [process for process in busy.others() if process.cmdline()[-1] == "guarded"]
+    supervisor.kill()
     busy.kernel.finish(busy.run)
     for daemon in daemons:
         daemon.kill()
@@ -203,7 +202,7 @@ def test_a_prepared_process_serves_the_run_then_leaves_by_itself(busy):
     for process in prepared:
         with contextlib.suppress(psutil.NoSuchProcess):  # one that cannot fork serves only once
             process.kill()
-    kernel.run("import nbcpu.experiments.processes.workers as workers\nworkers.IDLE_S = 0.2")
+    kernel.run("import nbcpu.experiments.trials.servers as servers\nservers.IDLE_S = 0.2")
     assert int(kernel.printed()) not in [process.pid for process in prepared]
     assert eventually(lambda: not busy.others())
 
@@ -216,3 +215,31 @@ def test_runs_leave_no_thread_or_descriptor_in_the_kernel(notebook):
         return kernel.num_threads(), kernel.num_fds()
 
     assert counts() == counts()
+
+
+def test_a_kernel_that_ignores_sigchld_can_re_run_and_tune():
+    with Notebook() as kernel:
+        kernel.run("import signal, subprocess\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)")
+        assert kernel.printed("subprocess.call('true')") == "0"
+        assert [trial["status"] for trial in kernel.tune(threads="1", budget=2).trials] == ["ok", "ok"]
+
+
+def test_future_imports_of_earlier_cells_and_of_this_one_hold():
+    cell = "def f(x: Missing): pass\nprint(f.__annotations__)"
+    with Notebook() as kernel:
+        assert kernel.rerun(cell).message.startswith("NameError") == (sys.version_info < (3, 14))
+        assert kernel.printed(f"x = 1\nfrom __future__ import annotations\n{cell}") == "{'x': 'Missing'}"
+        kernel.run("from __future__ import annotations\n%reset -f")
+        assert kernel.printed(cell) == "{'x': 'Missing'}"
+
+
+def test_a_variable_that_only_c_code_sees_reaches_the_trial(notebook):
+    notebook.run("import os\nos.putenv('SET_FROM_C', 'yes')")
+    assert notebook.printed("os.system('echo $SET_FROM_C');") == "yes"
+
+
+def test_a_fault_in_diagnosis_costs_neither_a_re_run_nor_a_search():
+    with Notebook() as kernel:
+        kernel.run("import nbcpu.diagnosis.facts\nnbcpu.diagnosis.facts.Facts.__init__ = lambda *_: 1 / 0")
+        assert "fault in nbcpu" in str(kernel.rerun("sum(range(10**6))").profile["notices"])
+        assert len(kernel.tune(threads="1", budget=2).profiled_s) == 2

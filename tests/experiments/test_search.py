@@ -8,6 +8,7 @@ from nbcpu.experiments.errors import CancelledError, CrashError
 from nbcpu.experiments.request import parse_request
 from nbcpu.experiments.search.confirm import judge
 from nbcpu.experiments.search.rows import Row, Sample
+from nbcpu.experiments.search.search import most_trials
 from nbcpu.experiments.search.space import BASELINE, Point, named_space, open_space
 from nbcpu.model.settings import Settings
 from tests.experiments.simulated import SimulatedBench, Workload, default_space, machine, random_workload, search
@@ -189,3 +190,11 @@ def test_jobs_compare_sharing_with_splitting():
     space = open_space(machine(), threads=128, wait=None, jobs=4)
     assert space.seeds == (Point(32), Point(32, None, "split"))
     assert space.ladders["split"][-1] == 32
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.25])
+def test_an_endless_budget_stays_within_the_number_of_trials_that_was_announced(noise):
+    for seed in range(20):
+        bench = SimulatedBench(lambda point: Sample(1 + 0.04 * bool(point == BASELINE), 1), seed, noise)
+        table, _ = search(bench, SMALL, budget_s=1e9)
+        assert len(bench.runs) <= most_trials(len(table.rows))

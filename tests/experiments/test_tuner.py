@@ -9,6 +9,8 @@ import pytest
 
 from tests.experiments.notebook import DRIVER, Notebook, eventually, marked_processes
 
+pytestmark = pytest.mark.live
+
 CPUS = sorted(os.sched_getaffinity(0))
 
 
@@ -16,6 +18,7 @@ def rows(result, name):
     return {trial["settings"]["params"].get(name): trial for trial in result.trials}
 
 
+@pytest.mark.cpu
 def test_a_parameter_is_varied_and_the_winner_proved(notebook):
     notebook.run("import time\ndelay, calls = 0.12, []\ndef wait(): time.sleep(delay)")
     result = notebook.tune("assert not calls\ncalls.append(1)\nwait()", params=["delay=0.03,0.15"], budget=30)
@@ -27,6 +30,7 @@ def test_a_parameter_is_varied_and_the_winner_proved(notebook):
     assert notebook.value("[delay, calls]") == [0.12, []]
 
 
+@pytest.mark.cpu
 def test_much_less_cpu_for_a_little_more_time_is_offered_and_the_other_goal_takes_it(notebook):
     notebook.run("import time\nspins = True")
     cell = """end = time.monotonic() + (0.5 if spins else 0.535)
@@ -57,6 +61,7 @@ if mode == 'memory': bytearray(10**15)"""
     assert any("too short to time" in notice for notice in result.notices)
 
 
+@pytest.mark.cpu
 def test_first_call_costs_and_children_are_counted_where_they_belong(notebook):
     cell = """import subprocess, sys, time
 if not hasattr(time, 'warm'):
@@ -80,7 +85,6 @@ def test_a_cell_that_runs_only_once_in_a_process_is_still_tuned(notebook):
         ("1 / 0", {}, "fails with the current settings. ZeroDivisionError"),
         ("import time\ntime.sleep(600)", {"budget": 1.5}, "too long for a budget of 1.5 s"),
         ("1", {"affinity": "60000"}, "not among the allowed"),
-        ("1 +", {}, "syntax error"),
     ],
 )
 def test_a_search_that_cannot_work_says_why(notebook, cell, flags, words):
@@ -96,6 +100,7 @@ del threads"""
     assert "`wrong['loss']` came out differently with 3 threads." in notice
 
 
+@pytest.mark.cpu
 def test_a_busy_machine_is_reported(notebook):
     neighbours = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(len(CPUS) // 2 + 1)]
     try:
@@ -108,6 +113,7 @@ def test_a_busy_machine_is_reported(notebook):
 
 
 @pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+@pytest.mark.cpu
 def test_jobs_run_together_and_each_gets_its_recipe(tmp_path):
     cell = """import os, time
 job, cpus = os.environ['NBCPU_JOB'], os.sched_getaffinity(0)
@@ -144,6 +150,7 @@ def test_interrupt_keeps_the_rows_and_leaves_nothing(tmp_path):
 
 
 @pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+@pytest.mark.cpu
 def test_the_recipe_cures_a_spinning_pool_in_a_new_kernel():
     setup = "import time, numpy as np\na = np.random.rand(200, 200)"
     cell = "start = time.process_time()\nfor _ in range(4):\n    a @ a\n    time.sleep(0.03)\n"

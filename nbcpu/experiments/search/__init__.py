@@ -1,1 +1,1 @@
-"""Which settings to try, and which won. Pure: it sees the machine only through a Bench."""
+"""Find the best settings, and prove them. Runs in the kernel; only `bench.py` and `tuner.py` start real trials."""

@@ -1,4 +1,4 @@
-"""Prove a winner against the baseline on new runs. The best of many noisy rows looks good by luck alone."""
+"""Prove a winner on new runs: the best of many noisy rows looks good by luck. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ FEWEST_PAIRS = 3  # run even past the budget
 USUAL_PAIRS = 5
 MOST_PAIRS = 12
 _MOST_FAILURES = 2
-# The runs are looked at after every pair, and on two measures, so each look must be far surer than 95%.
+MOST_TRIALS = 2 * (MOST_PAIRS + _MOST_FAILURES)  # of one call of `confirm`
+# The test is repeated after every pair, and on two measures, so each one must be far surer than 95%.
 _STRICT_TAIL = 0.005
 _WIDE_GAIN = 1.25  # or the gain must be one that noise does not give, however few the runs
 _SMALLEST_WALL_GAIN_S = 0.001

@@ -1,4 +1,4 @@
-"""Which points of an open search get a first run: coarse to fine, from more than one peak."""
+"""Which points of an open search get a first run: coarse to fine, from more than one peak. Runs in the kernel."""
 
 from __future__ import annotations
 

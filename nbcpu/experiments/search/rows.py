@@ -1,4 +1,4 @@
-"""The measurements of a search, and which row they favour."""
+"""The measurements of a search, and which row they favour. Runs in the kernel."""
 
 from __future__ import annotations
 

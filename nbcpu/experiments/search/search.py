@@ -1,10 +1,10 @@
-"""A search from its first run to its verdict: explore, race the contenders, confirm the winner."""
+"""A search from its first run to its verdict: explore, repeat the best rows, confirm the winner. Runs in the kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nbcpu.experiments.search.confirm import MOST_PAIRS, USUAL_PAIRS, Verdict, confirm, thriftiest
+from nbcpu.experiments.search.confirm import MOST_PAIRS, MOST_TRIALS, USUAL_PAIRS, Verdict, confirm, thriftiest
 from nbcpu.experiments.search.explore import Explorer
 from nbcpu.experiments.search.rows import NOISY, Row, Table, tie_for
 from nbcpu.experiments.search.space import BASELINE, Point, Space
@@ -19,11 +19,16 @@ _MOST_KEPT_FOR_CONFIRMING = 0.45  # of the budget
 _CONFIRMED = 2  # the winner and, if it fails, the next
 
 
+def most_trials(rows: int) -> int:
+    """Of a search with that many rows, the baseline's first trial included."""
+    return rows * _MOST_REPEATS + _CONFIRMED * MOST_TRIALS
+
+
 class Search:
     """The table comes with the baseline's first run."""
 
-    def __init__(self, table: Table, space: Space, budget_s: float) -> None:
-        self._table, self._space, self._budget_s = table, space, budget_s
+    def __init__(self, table: Table, space: Space, budget_s: float, most_rows: int) -> None:
+        self._table, self._space, self._budget_s, self._most_rows = table, space, budget_s, most_rows
 
     def run(self) -> Verdict | None:
         self._first_runs()
@@ -38,7 +43,8 @@ class Search:
         if not self._space.named:
             for point in Explorer(self._space, self._table).points():
                 # However little time there is, one other setting is tried.
-                if len(self._table.rows) > 1 and not self._has_time_for([point]):
+                rows = len(self._table.rows)
+                if rows >= self._most_rows or (rows > 1 and not self._has_time_for([point])):
                     return
                 self._measure(point)
         for point in (point for point in self._space.named if point not in self._table.rows):

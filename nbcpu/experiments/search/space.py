@@ -1,4 +1,4 @@
-"""The settings that a search may try, drawn from the topology, the quota and the findings."""
+"""The settings that a search may try, drawn from the topology, the quota and the findings. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbcpu.experiments.jobs import SPLIT
 from nbcpu.experiments.request import TuneRequest
+from nbcpu.experiments.trials.jobs import SPLIT
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import WAIT_POLICIES, Settings
 
@@ -30,6 +30,8 @@ class Point(NamedTuple):
 
 
 BASELINE = Point()
+_MOST_OPEN_ROWS = 64  # the explorer needs about half of that on 128 CPUs
+_ROWS_FROM_FIXES = 4
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,14 @@ def open_space(
         seeds=tuple(seed for seed in dict.fromkeys(seeds) if seed != BASELINE),
         current=Point(threads) if threads else None,
     )
+
+
+def most_rows(request: TuneRequest, machine: Machine) -> int:
+    """A limit that is known before the baseline has run, so that the user can be told."""
+    if request.names_an_axis:
+        return 1 + len(named_space(request).named)
+    widest = open_space(machine, threads=None, wait=None, confined=True, jobs=request.jobs)
+    return min(len(widest.grid()) + _ROWS_FROM_FIXES, _MOST_OPEN_ROWS)
 
 
 def _ladder(most: int, landmarks: Sequence[int]) -> tuple[int, ...]:

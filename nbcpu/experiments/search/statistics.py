@@ -1,4 +1,4 @@
-"""Medians and ranks throughout: now and then a timing is ten times too long."""
+"""Medians and rank tests, because now and then a timing is ten times too long. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The live views. Only this package imports ipywidgets."""
+"""The panels under a cell: ipywidgets around the views' HTML. Runs in the kernel."""

@@ -1,4 +1,4 @@
-"""The strip under a view's buttons: progress and Cancel while a job runs, then what came of it."""
+"""The strip under a panel's buttons: progress and Cancel while a job runs, then its result. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import ipywidgets
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.notebook.progress import progress_line
 from nbcpu.notebook.widgets.jobs import Job, Jobs, Wait, start_thread
 from nbcpu.notebook.widgets.parts import button, label, replace_children, row, set_visible
 from nbcpu.views.html import code_html, message_html
+from nbcpu.views.words import progress_label
 
 if TYPE_CHECKING:
     from nbcpu.api.rerun import Progress
@@ -30,6 +30,8 @@ class Activity:
     def __init__(self, jobs: Jobs) -> None:
         self.buttons: list[ipywidgets.Button] = []  # those that start a job
         self.after_job: Callable[[], None] = lambda: None
+        self.shows_every_notice = False  # else only warnings: the view itself says how often a cell will run
+        self._notices: set[str] = set()
         self._jobs = jobs
         self._job: Job | None = None
         self._stop_counting = threading.Event()
@@ -89,7 +91,10 @@ class Activity:
         self._bar.value = fraction or 0
 
     def follow(self, progress: Progress, before: str = "") -> None:
-        self._show_progress(before + progress_line(progress), progress.fraction)
+        self._show_progress(before + progress_label(progress.message, progress.left_s), progress.fraction)
+        if progress.notice and (progress.warns or self.shows_every_notice) and progress.notice not in self._notices:
+            self._notices.add(progress.notice)
+            self.say(progress.notice, problem=progress.warns)
 
     def count_down(self, progress: Progress, before: str) -> None:
         """As `follow`, and on from there by the clock: a run says nothing until it ends."""
@@ -115,6 +120,7 @@ class Activity:
 
     def clear(self) -> None:
         self._message.value = self._output.value = self._printed = ""
+        self._notices.clear()
         replace_children(self._offers, [])
 
     def say(self, text: str, *, problem: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Apply: set in the kernel what can be set live, and give the exact lines for the rest."""
+"""Apply: set what can be set live, and give the exact lines for the rest. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The threads slider, the wait policy and the affinity."""
+"""The threads slider, the wait policy and the affinity. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a click starts: one job at a time, never beside a cell, begun on the kernel's main thread.
+"""What a click starts: one job at a time, never beside a cell, begun on the main thread. Runs in the kernel.
 
 A widget's callback may run on a subshell's thread, where Interrupt does not arrive and OpenMP has another thread
 count. So a job begins on the main thread. Waiting for another process then goes on in a thread of its own, which
@@ -17,7 +17,7 @@ from typing import Any
 
 from nbcpu.notebook.interrupts import on_main_thread
 
-_LOOK_AGAIN_S = 0.25  # for the end of a cell that awaits, during which the event loop still turns
+_RETRY_S = 0.25  # for the end of a cell that awaits, during which the event loop still turns
 
 Wait = Callable[[threading.Event], None]
 
@@ -76,7 +76,7 @@ class Jobs:
         if self._current or not self._queue:
             return
         if self._shell.displayhook.exec_result is not None:
-            self._shell.kernel.io_loop.call_later(_LOOK_AGAIN_S, self._advance)
+            self._shell.kernel.io_loop.call_later(_RETRY_S, self._advance)
             return
         job = self._current = self._queue.popleft()
         self._idle_handler = self._catch_interrupt()
@@ -110,9 +110,9 @@ class Jobs:
         try:
             job.end(error)
         finally:
-            self._shell.kernel.io_loop.add_callback(self._make_way)
+            self._shell.kernel.io_loop.add_callback(self._start_next)
 
-    def _make_way(self) -> None:
+    def _start_next(self) -> None:
         self._release_interrupt(self._idle_handler)
         self._current = self._waiter = None
         self._advance()

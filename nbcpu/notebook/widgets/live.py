@@ -1,4 +1,4 @@
-"""The views and copies that are alive in this kernel. Both are bounded, so that its memory levels off."""
+"""The panels and copies that are alive. Both are bounded, so that memory levels off. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What every live view has: a box, a place among the kernel's views, and a still copy to hide."""
+"""What every panel has: a box, a place among the live panels, and a static copy to hide. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Small pieces that every view is built from."""
+"""Small pieces that every panel is built from. Runs in the kernel."""
 
 from __future__ import annotations
 

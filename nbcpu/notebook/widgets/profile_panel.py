@@ -1,4 +1,4 @@
-"""The live view of a profile: verdict, findings, plots, controls, and the runs so far."""
+"""The panel of a profile: verdict, findings, plots, controls, and the runs so far. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from nbcpu.notebook.widgets.applying import apply
 from nbcpu.notebook.widgets.controls import Controls
 from nbcpu.notebook.widgets.jobs import Job, Wait
 from nbcpu.notebook.widgets.panel import Panel
-from nbcpu.notebook.widgets.parts import button, replace_children, row
+from nbcpu.notebook.widgets.parts import button, label, replace_children, row
 from nbcpu.notebook.widgets.reruns import FIRST_RUN, Reruns, Run
 from nbcpu.notebook.widgets.run_list import RunList
 from nbcpu.notebook.widgets.tuning_panel import TuningResult
-from nbcpu.views import html, plots
+from nbcpu.views import html
+from nbcpu.views.layout import Slot
 from nbcpu.views.words import settings_label
 
 if TYPE_CHECKING:
@@ -60,7 +61,8 @@ class ProfilePanel(Panel):
                 button("Tune", "Search for the best settings, on copies of the cell", self._tune),
                 button("Apply", "Set these in the kernel", self._apply),
             ]
-            parts += [self._controls.box, row(*self.activity.buttons), self.activity.box, self._runs.box, self._tuning]
+            parts += [self._controls.box, row(*self.activity.buttons), _what_a_click_runs(record)]
+            parts += [self.activity.box, self._runs.box, self._tuning]
         self._draw(first)
         self.fill(*parts, shared_plots=not inline)
 
@@ -71,12 +73,11 @@ class ProfilePanel(Panel):
 
     def _draw(self, run: Run) -> None:
         record = run.profile
-        opening = html.pool_use_html(record) if self._lead else ""
+        parts = html.sections(record, lead_with_threads=self._lead, inline=self._inline)
         name = html.message_html(f"Showing {run.label}") if run.name != FIRST_RUN else ""
-        self._verdict.value = html.joined(name, opening, html.verdict_html(record))
+        self._verdict.value = html.joined(name, parts[Slot.OPENING])
         replace_children(self._findings, [self._finding(run, finding) for finding in record.findings])
-        self._plots.value = plots.profile_frame(record, self._inline)
-        self._details.value = html.joined(html.details_html(record, self._lead), html.notices_html(record.notices))
+        self._plots.value, self._details.value = parts[Slot.PLOTS], parts[Slot.DETAILS]
 
     def _finding(self, run: Run, finding: Finding) -> ipywidgets.Widget:
         text = ipywidgets.HTML(html.finding_html(finding), layout={"flex": "1 1 0"})
@@ -141,16 +142,22 @@ class ProfilePanel(Panel):
             self._reruns.allow_writes = True
             again()
 
+        def accept_risk() -> None:
+            self._reruns.accepts_risk = True
+            again()
+
         def run_in_place() -> None:
             self.activity.start("Running in the kernel", lambda: self._reruns.run_in_place(self._controls.read()))
 
         def offer_a_way_on(error: BaseException) -> None:
-            from nbcpu.api.rerun import UncopyableError, WriteRefusedError
+            from nbcpu.api.rerun import UncopyableError, UnguardedError, WriteRefusedError
 
             if self._reruns.baseline is None:
                 self._reruns.drop_copy()  # the next try must see what the user mends meanwhile
             if isinstance(error, WriteRefusedError):
                 self.activity.offer("Allow writes", "Let re-runs of this cell change existing files", allow_writes)
+            elif isinstance(error, UnguardedError):
+                self.activity.offer("Run anyway", "Re-run this cell although it may change your files", accept_risk)
             elif isinstance(error, UncopyableError) and self._reruns.can_run_in_place:
                 self.activity.say(
                     "The cell can run again in this kernel, with the threads and affinity above. "
@@ -159,3 +166,13 @@ class ProfilePanel(Panel):
                 self.activity.offer("Run in place", "Run the cell again, on the kernel's own variables", run_in_place)
 
         self.activity.start("Copying the cell's inputs", begin, offer_a_way_on)
+
+
+def _what_a_click_runs(record: Profile) -> ipywidgets.HTML:
+    from nbcpu.api.tuning import TuneRequest, most_runs
+
+    text = (
+        f"Re-run runs a copy of this cell at most twice, and Tune at most {most_runs(TuneRequest(), record.machine)} "
+        "times. What it does to a network service, it does each time."
+    )
+    return ipywidgets.HTML(f'<div style="opacity: 0.7; zoom: 0.9">{label(text)}</div>')

@@ -1,4 +1,4 @@
-"""The runs of one cell under other settings, and the copy of its inputs that they share."""
+"""The runs of one cell under other settings, and the copy of its inputs that they share. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from IPython.utils.capture import capture_output
 
+from nbcpu.cells import run_to_end
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.notebook.cell import UserCell
-from nbcpu.notebook.coroutines import run_to_end
 from nbcpu.notebook.recorded import run_recorded
 from nbcpu.notebook.widgets.activity import Activity
 from nbcpu.notebook.widgets.jobs import Wait
@@ -47,7 +47,7 @@ class Reruns:
     ) -> None:
         self.first = first
         self.baseline: Run | None = None
-        self.allow_writes = False
+        self.allow_writes = self.accepts_risk = False
         self._live, self._cell, self._activity, self._on_runs = live, cell, activity, on_runs
         self._copy: CellCopy | None = None
         self._count = 0
@@ -58,11 +58,11 @@ class Reruns:
 
     def copy(self) -> CellCopy:
         """On the main thread, whose OpenMP pool size is the one that the cell had."""
-        from nbcpu.api.rerun import CellCopy
-
-        if self._copy is None:
-            self._copy = CellCopy(self._cell.source, self._cell.python, self._cell.namespace, first=self.first.profile)
-        self._copy.allow_writes = self.allow_writes
+        self._copy = self._copy or self._cell.copy(allow_writes=False, first=self.first.profile)
+        if self.allow_writes:
+            self._copy.allow_writes()
+        if self.accepts_risk:
+            self._copy.accept_risk()
         self._live.use_copy(self)
         return self._copy
 

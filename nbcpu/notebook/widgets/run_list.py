@@ -1,4 +1,4 @@
-"""The runs so far, side by side, and the choice of the one to show."""
+"""The runs so far, side by side, and the choice of the one to show. Runs in the kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The live view of `%threads`: the report, and controls that set the kernel's pools and affinity."""
+"""The panel of `%threads`: the report, and controls that set pools and affinity. Runs in the kernel."""
 
 from __future__ import annotations
 

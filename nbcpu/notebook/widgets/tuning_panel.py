@@ -1,4 +1,4 @@
-"""The live view of a search: rows as they come, then curves, the two profiles, Apply and the recipe."""
+"""The panel of a search: rows as they come, then curves, two profiles, Apply and the recipe. Runs in the kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from nbcpu.notebook.widgets.applying import apply
 from nbcpu.notebook.widgets.live import Live
 from nbcpu.notebook.widgets.panel import Panel
 from nbcpu.notebook.widgets.parts import button, row
-from nbcpu.views import html, plots
+from nbcpu.views import html
+from nbcpu.views.layout import Slot
 
 if TYPE_CHECKING:
     from nbcpu.api.rerun import Progress
@@ -35,15 +36,12 @@ class TuningResult:
             self._table.value = html.trials_html(record)
 
     def finish(self, record: Tuning) -> None:
-        self._verdict.value = html.tuning_verdict_html(record)
-        self._plots.value = plots.tuning_frame(record, self._inline)
-        self._table.value = html.trials_html(record)
-        self._profiles.value = plots.comparison_html(record, self._inline)
-        if not record.improved:
+        parts = html.sections(record, inline=self._inline)
+        self._verdict.value, self._plots.value = parts[Slot.OPENING], parts[Slot.PLOTS]
+        self._table.value, self._profiles.value = parts[Slot.DETAILS], parts[Slot.COMPARISON]
+        self._recipe.value = parts[Slot.RECIPE]
+        if not record.improved or record.recipe.jobs:  # each job has a recipe of its own, and none is this kernel
             return
-        self._recipe.value = html.recipe_html(record.recipe)
-        if record.recipe.jobs:
-            return  # each job has a process and a recipe of its own, and none of them is this kernel
         set_best = functools.partial(apply, record.best.settings, self._activity)
         install = functools.partial(self._install, record.recipe)
         self._activity.buttons = [
@@ -73,6 +71,7 @@ class TuningPanel(Panel):
     def __init__(self, shell: Any, *, inline: bool) -> None:
         super().__init__(shell)
         self._result = TuningResult(self.live, inline=inline)
+        self.activity.shows_every_notice = True
         self.activity.start_progress("Copying the cell's inputs")
         self.activity.say("Interrupt the kernel to stop. The results so far are kept.")
         self.fill(self.activity.box, self._result.box, shared_plots=not inline)

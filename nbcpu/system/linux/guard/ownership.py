@@ -17,7 +17,8 @@ from dataclasses import dataclass
 
 from nbcpu.system.linux.syscalls import libc
 
-_ATTRIBUTES, _CLOSED_AFTER_WRITING, _MOVED, _OVERFLOW, _GONE, _DONT_FOLLOW = 0x4, 0x8, 0x800, 0x4000, 0x8000, 0x2000000
+_ATTRIBUTES, _CLOSED_AFTER_WRITING, _MOVED, _OVERFLOW, _GONE = 0x4, 0x8, 0x800, 0x4000, 0x8000
+_DONT_FOLLOW, _ADD_TO_MASK = 0x2000000, 0x20000000
 _EVENT = struct.Struct("iI4xI")  # the watch, the mask, and the length of the name that follows
 
 Inode = tuple[int, int]
@@ -44,9 +45,8 @@ class Ownership:
     def add(self, path: str, handle: str, *, writers: int = 0, follow: bool = False) -> None:
         """A new file. `handle` is another path to it, and `follow` says that this ends in a link to be followed."""
         status = os.stat(handle, follow_symlinks=follow)
-        # A folder's watch would also report every write to the files in it.
-        mask = _ATTRIBUTES | _MOVED | (0 if stat.S_ISDIR(status.st_mode) else _CLOSED_AFTER_WRITING)
-        watch = libc().inotify_add_watch(self.events, os.fsencode(handle), mask | (0 if follow else _DONT_FOLLOW))
+        self._watch_folder_of(path)
+        watch = self._watch(handle, _MOVED | (0 if follow else _DONT_FOLLOW))
         self._files[_inode(status)] = _File({path}, watch, writers)
         if watch >= 0:
             self._watched[watch] = _inode(status)
@@ -67,7 +67,9 @@ class Ownership:
         if file := self._files.get(_inode(status)):
             file.writers += writers
             file.changes += changes
-            file.paths.update([path] if path else [])
+            if path:
+                file.paths.add(path)
+                self._watch_folder_of(path)
         elif path and stat.S_ISSOCK(status.st_mode):
             self._sockets.add(path)
 
@@ -77,7 +79,7 @@ class Ownership:
         for path in self._sockets.union(*(file.paths for file in self._files.values())):
             with contextlib.suppress(OSError):
                 statuses[path] = os.lstat(path)
-        self.read_events()  # after the look, so that no change before it is missed
+        self.read_events()  # after the statuses were read, so that no change before it is missed
         found = {}
         for path, status in statuses.items():
             if (file := self._files.get(_inode(status))) and path in file.paths:
@@ -96,7 +98,7 @@ class Ownership:
                 del self._files[inode]
 
     def read_events(self) -> None:
-        """Call it as soon as `events` is readable: Linux merges equal events that wait side by side."""
+        """Call it whenever `events` is readable: if the queue overflows, no file is provably untouched."""
         with contextlib.suppress(OSError):
             while data := os.read(self.events, 1 << 16):
                 offset = 0
@@ -105,6 +107,14 @@ class Ownership:
                     offset += _EVENT.size + name_size
                     if not name_size:  # else it is about a file in a watched folder
                         self._take(watch, mask)
+
+    def _watch(self, path: str, options: int) -> int:
+        mask = _ATTRIBUTES | _CLOSED_AFTER_WRITING | _ADD_TO_MASK | options
+        return int(libc().inotify_add_watch(self.events, os.fsencode(path), mask))
+
+    def _watch_folder_of(self, path: str) -> None:
+        """Linux merges equal events that follow each other. With this watch, the folder's copy comes between them."""
+        self._watch(os.path.dirname(path), 0)
 
     def _take(self, watch: int, mask: int) -> None:
         if mask & _OVERFLOW:

@@ -1,1 +1,0 @@
-"""Copy what a cell reads, and bring the copy to life in another process."""

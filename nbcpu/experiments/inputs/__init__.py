@@ -1,0 +1,1 @@
+"""Copy what a cell reads: the kernel writes the copy, and each trial loads it."""

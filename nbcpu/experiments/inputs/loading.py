@@ -1,0 +1,85 @@
+"""Load a copy of the inputs into `__main__`. Runs in a trial."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import linecache
+import pickle
+import sys
+from collections.abc import Callable
+from typing import IO, Any, cast
+
+from nbcpu.experiments.errors import UncopyableError
+from nbcpu.experiments.inputs import deferred
+from nbcpu.experiments.inputs.ambient import restore_ambient
+from nbcpu.experiments.trials.messages import InputsFile
+
+_PART_BYTES = 4 << 20
+
+Fetch = Callable[[int, int], bytes]
+
+
+def load_inputs(where: InputsFile, fetch: Fetch) -> list[str]:
+    """Returns the names that were loaded. `fetch(offset, size)` asks the kernel for a part of the file."""
+    namespace, names = vars(sys.modules["__main__"]), []
+    with _open(where, fetch) as pickles, _open(where, fetch) as contents:
+
+        def read_into(offset: int, memory: memoryview) -> None:
+            contents.seek(where.pickle_bytes + offset)
+            if cast(io.BufferedReader, contents).readinto(memory) != len(memory):
+                raise EOFError("the copy is incomplete")
+
+        deferred.reader.set(read_into)
+        unpickler = pickle.Unpickler(pickles)
+        while (name := unpickler.load()) is not None:
+            try:
+                namespace[name] = unpickler.load()
+            except Exception as error:
+                raise UncopyableError(
+                    f"The copy of `{name}` does not load in a new process ({type(error).__name__}: {error}). "
+                    "Create it inside the cell, or run the cell in place."
+                ) from None
+            names.append(name)
+        sources, module_globals, ambient = unpickler.load()
+    for filename, lines in sources.items():
+        remember_source(filename, lines)
+    for module, values in module_globals.items():
+        vars(importlib.import_module(module)).update(values)
+    restore_ambient(ambient)
+    return names
+
+
+def remember_source(filename: str, lines: list[str]) -> None:
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+def _open(where: InputsFile, fetch: Fetch) -> IO[bytes]:
+    if where.path:
+        with contextlib.suppress(OSError):
+            return open(where.path, "rb")
+    return io.BufferedReader(_Remote(fetch), 1 << 16)
+
+
+class _Remote(io.RawIOBase):
+    """Without /proc, a file that has no name can only be read by the process that holds it."""
+
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch, self._offset = fetch, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._offset = offset + (self._offset if whence == io.SEEK_CUR else 0)
+        return self._offset
+
+    def readinto(self, memory: Any, /) -> int:
+        data = self._fetch(self._offset, min(len(memory), _PART_BYTES))
+        memory[: len(data)] = data
+        self._offset += len(data)
+        return len(data)

@@ -1,0 +1,233 @@
+"""Run a search on a copy, and write its record. Runs in the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+
+from nbcpu.diagnosis.diagnose import diagnose
+from nbcpu.experiments import notices
+from nbcpu.experiments.errors import CancelledError, CellFailedError, CrashError, TooLongError, WriteRefusedError
+from nbcpu.experiments.progress import OnProgress, Progress
+from nbcpu.experiments.recipes import recipe_for
+from nbcpu.experiments.request import TuneRequest
+from nbcpu.experiments.search.bench import ProcessBench
+from nbcpu.experiments.search.confirm import Verdict, thriftiest
+from nbcpu.experiments.search.rows import CPU_GOAL_TIE, Row, Table
+from nbcpu.experiments.search.search import Search, most_trials
+from nbcpu.experiments.search.space import BASELINE, Point, Space, most_rows, named_space, open_space
+from nbcpu.experiments.search.statistics import estimate
+from nbcpu.experiments.trials.runner import TrialRunner
+from nbcpu.experiments.trials.state import StartMode
+from nbcpu.experiments.words import describe
+from nbcpu.model.machine import Machine
+from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
+from nbcpu.model.tuning import Trial, Tuning
+from nbcpu.system.affinity import resolve, thread_masks
+
+_LONGEST_SHARE = 1 / 3  # of the budget, for one run: more leaves no time for a second setting
+_RUNS_IN_A_SEARCH = 20
+_PROFILE_SLACK_S = 5.0
+_REDRAW_S = 0.5
+
+
+def most_runs(request: TuneRequest, machine: Machine, warms_up: bool = True) -> int:
+    """How often a search may run the work. The baseline and the winner each get one more trial, to be profiled."""
+    return (most_trials(most_rows(request, machine)) + 2) * request.jobs * (2 if warms_up else 1)
+
+
+class Tuner:
+    """`first` is the profile of the cell's run in the kernel, if it has had one."""
+
+    def __init__(
+        self, runner: TrialRunner, request: TuneRequest, first: Profile | None, on_progress: OnProgress | None
+    ) -> None:
+        self._runner, self._request, self._first, self._on_progress = runner, request, first, on_progress
+        self._bench = ProcessBench(runner, request, self._announce)
+        self._table = Table(self._bench, request.goal)
+        self._space = named_space(request) if request.names_an_axis else Space()
+        self._verdict: Verdict | None = None
+        self._profiles: dict[Point, Profile] = {}
+        self._announced = (0, 0.0)
+
+    def run(self) -> Tuning:
+        self._check()
+        try:
+            self._search()
+        except (KeyboardInterrupt, CancelledError):
+            return self._record("interrupted")
+        finally:
+            self._runner.end_processes()
+            self._runner.imported = ()
+        return self._record("ok")
+
+    def _check(self) -> None:
+        runner, request, first = self._runner, self._request, self._first
+        if first and first.summary.wall_s > _LONGEST_SHARE * request.budget_s:
+            raise self._too_long(f"took {first.summary.wall_s:.3g} s", first.summary.wall_s)
+        if self._on_progress:
+            self._on_progress(Progress("Copying the inputs", 0.0, request.budget_s))
+        for affinity in request.affinity:
+            resolve(affinity, runner.state.machine)
+        runner.take()
+        self._bench.baseline_params = runner.workload.baseline_params(request.params, runner.inputs)
+        runs = most_runs(request, runner.state.machine, warms_up=runner.workload.in_python)
+        protection = runner.get_ready(request.jobs)
+        notice, warns = notices.before_first_run(runner.workload.noun, runs, protection, request.budget_s)
+        if not (runner.workload.in_python or runner.allow_writes):
+            notice, warns = f"{notice} Nothing guards a command. --allow-writes silences this warning.", True
+        if self._on_progress:
+            self._on_progress(Progress("Starting new processes", 0.0, request.budget_s, notice=notice, warns=warns))
+
+    def _search(self) -> None:
+        request, bench = self._request, self._bench
+        if self._runner.state.machine.capacity >= 2 * request.jobs:
+            # While the baseline's process imports, so can one that is sure to be needed.
+            self._runner.start_ahead(bench.settings(BASELINE))
+            other = self._space.named[-1] if self._space.named else Point(wait="passive")
+            self._runner.start_ahead(bench.settings(other))
+        self._run_baseline()
+        self._profile(BASELINE)
+        if not request.names_an_axis:
+            self._space = self._open_space()
+        rows = most_rows(request, self._runner.state.machine)
+        self._verdict = Search(self._table, self._space, request.budget_s, rows).run()
+        if self._verdict:
+            self._profile(self._verdict.best.point)
+
+    def _run_baseline(self) -> None:
+        limit_s, row = _LONGEST_SHARE * self._request.budget_s, self._table.baseline
+        try:
+            row.add(self._bench.calibrate(limit_s))
+        except TooLongError:
+            raise self._too_long(f"was still running after {limit_s:.3g} s", limit_s) from None
+        except (CellFailedError, CrashError) as error:
+            if not self._request.params:
+                raise type(error)(
+                    f"The {self._runner.workload.noun} fails with the current settings. {error}"
+                ) from None
+            row.status, row.reason = "error", str(error)  # another value of a parameter may work
+
+    def _too_long(self, what: str, wall_s: float) -> TooLongError:
+        return TooLongError(
+            f"The {self._runner.workload.noun} {what}, which is too long for a budget of {self._request.budget_s:g} s: "
+            f"a search runs it about {_RUNS_IN_A_SEARCH} times. Shorten it to a few steps, "
+            f"or raise --budget to {_RUNS_IN_A_SEARCH * wall_s:.0f} or more."
+        )
+
+    def _open_space(self) -> Space:
+        state, report = self._runner.state, self._bench.reports[BASELINE][0]
+        sizes = set(report.pool_sizes.values())
+        findings = [
+            finding for found in (self._profiles.get(BASELINE), self._first) if found for finding in found.findings
+        ]
+        return open_space(
+            state.machine,
+            threads=sizes.pop() if len(sizes) == 1 else None,
+            wait=report.after.wait,
+            confined=state.is_confined,
+            can_pin=bool(thread_masks()),
+            jobs=self._request.jobs,
+            fixes=[finding.fix.settings for finding in findings if finding.fix.settings],
+        )
+
+    def _profile(self, point: Point) -> None:
+        """In a run of its own, because a profiler beside a timed run would change its time."""
+        row = self._table.rows[point]
+        if not row.usable:
+            return
+        self._tell(f"Profiling {describe(self._bench.settings(point))}")
+        with contextlib.suppress(CellFailedError, CrashError, TooLongError, WriteRefusedError):
+            if profile := self._bench.profile(point, 4 * row.wall + _PROFILE_SLACK_S):
+                self._profiles[point] = diagnose(profile)
+
+    def _announce(self, settings: Settings, confirming: bool) -> None:
+        rows, at_s = self._announced
+        if len(self._table.rows) > rows or self._bench.elapsed_s() - at_s >= _REDRAW_S:
+            self._tell(f"{'Confirming' if confirming else 'Trying'} {describe(settings)}")
+
+    def _tell(self, message: str) -> None:
+        if self._on_progress:
+            elapsed_s, budget_s = self._bench.elapsed_s(), self._request.budget_s
+            so_far = self._record("running") if self._table.baseline.walls else None
+            self._on_progress(
+                Progress(message, min(elapsed_s / budget_s, 0.99), max(0.0, budget_s - elapsed_s), so_far)
+            )
+            self._announced = (len(self._table.rows), self._bench.elapsed_s())
+
+    def _record(self, outcome: str) -> Tuning:
+        rows, verdict = dict(self._table.rows), self._verdict
+        why = "Interrupted before it ran." if outcome == "interrupted" else "The budget ended before it ran."
+        for point in (BASELINE, *self._space.named) if outcome != "running" else ():
+            if point not in rows or (rows[point].status == "ok" and not rows[point].walls):
+                rows[point] = Row(point, status="skipped", reason=why)
+        trials = {point: self._trial(row) for point, row in rows.items()}
+        best = verdict.best.point if verdict else BASELINE
+        settings = trials[best].settings
+        libraries = {library for report in self._bench.reports.get(best, ()) for library in report.pool_sizes}
+        return Tuning(
+            trials=tuple(trials.values()),
+            baseline=trials[BASELINE],
+            best=trials[best],
+            improved=verdict is not None,
+            recipe=recipe_for(settings, self._runner.jobs(settings, StartMode()), libraries),
+            machine=self._runner.state.machine,
+            goal=self._request.goal,
+            outcome=outcome,
+            elapsed_s=self._bench.elapsed_s(),
+            speedup=verdict.speedup if verdict else None,
+            cpu_saving=verdict.cpu_saving if verdict else None,
+            notices=() if outcome == "running" else tuple(dict.fromkeys(self._notices(rows, best, outcome))),
+            baseline_profile=self._profiles.get(BASELINE) if outcome != "running" else None,
+            best_profile=self._profiles.get(best) if outcome != "running" else None,
+        )
+
+    def _trial(self, row: Row) -> Trial:
+        reports = self._bench.reports.get(row.point)
+        return Trial(
+            settings=self._bench.settings(row.point),
+            status=row.status,
+            wall_s=tuple(row.walls),
+            cpu_s=tuple(row.cpus),
+            wall=estimate(row.walls),
+            cpu=estimate(row.cpus),
+            reason=row.reason,
+            in_force=reports[-1].after if reports else None,
+        )
+
+    def _notices(self, rows: dict[Point, Row], best: Point, outcome: str) -> list[str]:
+        bench, baseline = self._bench, rows[BASELINE]
+        # The winner comes first, so that it is among those named.
+        runs = {point: bench.reports[point] for point in (best, *rows) if bench.reports.get(point)}
+        results = {point: [report.fingerprint for report in reports] for point, reports in runs.items()}
+        found = notices.changed_results(
+            results.pop(BASELINE, []),
+            {describe(bench.settings(point)): seen for point, seen in results.items()},
+        )
+        for point, reports in runs.items():
+            settings = bench.settings(point)
+            found += notices.not_in_force(settings, self._runner.jobs(settings, StartMode())[0], reports[-1])
+        found += bench.busy_machine() + bench.remarks + notices.left_out(self._runner.inputs)
+        found += self._runner.files.notices() + notices.uncounted_children()
+        if bench.baseline_params:
+            found.append(f"With no current value, the baseline has {describe(Settings(params=bench.baseline_params))}.")
+        if baseline.usable:
+            found += notices.too_short(baseline.wall) + self._trade_passed_over()
+            found += notices.slowed_by_guard(bench.reports[BASELINE])
+            if self._first and self._request.jobs == 1:
+                found += notices.far_from_first(self._first, baseline.wall)
+        elif baseline.status == "error":
+            found.append("The baseline failed, so no gain could be proved. The other rows are still comparable.")
+        if outcome == "interrupted" and not self._verdict:
+            found.append("The search was interrupted before a winner was confirmed.")
+        elif skipped := sum(row.status == "skipped" for row in rows.values()):
+            found.append(f"The budget ended with {skipped} of the combinations untried. Raise --budget.")
+        return found
+
+    def _trade_passed_over(self) -> list[str]:
+        baseline = self._table.baseline
+        if self._verdict or self._request.goal == "cpu":
+            return []
+        if not (row := thriftiest(baseline, self._table.usable(), CPU_GOAL_TIE)):
+            return []
+        return notices.cpu_for_time(self._bench.settings(row.point), row, baseline)

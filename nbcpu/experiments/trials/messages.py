@@ -1,0 +1,257 @@
+"""What the kernel, the supervisor, the trial servers and their trials tell each other. Runs in all of them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbcpu.experiments.errors import RerunError
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.profile import Profile
+from nbcpu.model.settings import Settings
+from nbcpu.system.write_guard import Refusal
+
+# For each numeric result: the share of its size that rounding may explain, and some of its numbers.
+Fingerprint = dict[str, tuple[float, tuple[float, ...]]]
+# What a file was like at one moment: any change to it gives another stamp.
+Stamp = tuple[int, ...]
+
+
+class Protection(enum.Enum):
+    """Who keeps trials from changing the user's files. The supervisor's first message says which it is."""
+
+    SYSTEM = "system"
+    BEST_EFFORT = "best effort"  # Python, for the calls that it sees
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Work:
+    """A cell, or a command."""
+
+    source: str = ""  # empty for the call of a function
+    python: str = ""  # the cell without IPython's syntax
+    future_flags: int = 0  # of the notebook's `from __future__` imports
+    argv: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()  # the variables that the cell assigns
+    variables: dict[str, Any] = field(default_factory=dict)  # assigned before it runs
+
+
+@dataclass(frozen=True)
+class InputsFile:
+    path: str | None  # None where only the kernel can read it
+    pickle_bytes: int
+
+
+@dataclass(frozen=True)
+class LiveSettings:
+    """What a trial sets in its own process, once the libraries are loaded."""
+
+    environ: dict[str, str]
+    cwd: str | None = None
+    argv: tuple[str, ...] = ()
+    pool_sizes: dict[str, int] = field(default_factory=dict)
+    threads: int | None = None
+    mask: Cpus | None = None  # of the main thread
+    pool_masks: dict[str, list[Cpus]] = field(default_factory=dict)  # of the workers, by their runtime's path
+    cpus: Cpus | None = None  # of all threads
+
+
+@dataclass(frozen=True)
+class StartSettings:
+    """What cannot change once a trial server has started."""
+
+    env: dict[str, str]
+    cpus: Cpus | None = None
+
+
+# From the kernel to a trial server, or to its trial
+
+
+@dataclass(frozen=True)
+class Libraries:
+    """Load these, in the kernel's order. The answer is `Imported`."""
+
+    cwd: str | None = None
+    path: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    runtimes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """Start a trial. The answer is `Began`, and `TrialEnded` follows when a forked one has ended."""
+
+    work: Work
+    live: LiveSettings
+    inputs: InputsFile | None
+    allowed: Cpus
+    shows_output: bool
+    protection: Protection
+    own_files: frozenset[str]  # that earlier trials made and the best-effort guard did not remove
+
+
+class Step(enum.Enum):
+    """The answer to the first two is the step itself, once it is done."""
+
+    LOAD_INPUTS = enum.auto()
+    START_SAMPLER = enum.auto()
+    LEAVE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run the work once. The answer is a `Report`. With an interval it is profiled, and not timed for comparison."""
+
+    interval_s: float | None
+
+
+@dataclass(frozen=True)
+class InputsPart:
+    data: bytes
+
+
+ToServer = Libraries | TrialRequest | Step | Run | InputsPart
+
+# From a trial server, or its trial, to the kernel
+
+
+@dataclass(frozen=True)
+class Imported:
+    can_fork: bool
+
+
+@dataclass(frozen=True)
+class Began:
+    pid: int
+
+
+@dataclass(frozen=True)
+class ReadInputs:
+    """The answer is an `InputsPart`."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """One run of the work. `start_s` and `end_s` are on a clock that all processes share."""
+
+    start_s: float
+    end_s: float
+    cpu_s: float
+    machine_busy_s: float | None  # of all processes, on the allowed CPUs
+    before: Settings
+    after: Settings
+    pool_sizes: dict[str, int]  # by library, after the run
+    error: str | None = None  # "Type: message"
+    interrupted: bool = False
+    fingerprint: Fingerprint = field(default_factory=dict)
+    imported: tuple[str, ...] = ()  # installed modules that the run loaded, unless it changed the environment
+    profile: Profile | None = None
+    guard_s: float = 0.0  # for which its calls waited for the write guard; the supervisor fills it in
+
+
+@dataclass(frozen=True)
+class TrialEnded:
+    status: int
+
+
+@dataclass(frozen=True)
+class ServerEnded:
+    """The supervisor says this for it."""
+
+    status: int
+
+
+FromServer = Imported | Began | Step | ReadInputs | Report | RerunError | TrialEnded | ServerEnded
+
+# From the kernel to the supervisor
+
+
+@dataclass(frozen=True)
+class StartServer:
+    server: int
+    settings: StartSettings
+
+
+@dataclass(frozen=True)
+class StopServer:
+    server: int
+
+
+@dataclass(frozen=True)
+class TellServer:
+    server: int
+    message: ToServer
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    pid: int
+
+
+@dataclass(frozen=True)
+class RemoveFiles:
+    """Between two runs of one trial. The answer is `Leftovers`."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Kill all processes but the servers, and deal with the trial's files. The answer is `Leftovers`."""
+
+    keep_files: bool
+
+
+@dataclass(frozen=True)
+class LeaveIfIdle:
+    """Exit if no other message comes for that long."""
+
+    seconds: float
+
+
+ToSupervisor = StartServer | StopServer | TellServer | Interrupt | RemoveFiles | Sweep | LeaveIfIdle
+
+# From the supervisor to the kernel
+
+
+@dataclass(frozen=True)
+class ServerSaid:
+    server: int
+    message: FromServer
+
+
+@dataclass(frozen=True)
+class Output:
+    stream: str  # stdout or stderr
+    text: str
+
+
+@dataclass(frozen=True)
+class OpenedReadOnly:
+    database: str
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """What became of the files that a trial created."""
+
+    removed: frozenset[str] = frozenset()
+    kept: dict[str, Stamp] = field(default_factory=dict)  # untouched, but not to be removed now
+    doubtful: frozenset[str] = frozenset()  # another process may have touched them, so they stay for good
+    last_words: str = ""  # the last line on stderr
+
+
+FromSupervisor = Protection | ServerSaid | Output | Refusal | OpenedReadOnly | Leftovers
+
+# From any process of a trial to the supervisor, under the best-effort guard
+
+
+@dataclass(frozen=True)
+class Creating:
+    path: str
+
+
+GuardNote = Creating | Refusal | None  # None is the supervisor's own mark: it has read all that came before

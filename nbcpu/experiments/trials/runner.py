@@ -1,0 +1,243 @@
+"""One copy of a workload's inputs and of the kernel's settings, and the trials that run on it. Runs in the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from nbcpu.experiments.errors import (
+    CancelledError,
+    CellFailedError,
+    CrashError,
+    RerunError,
+    UncopyableError,
+    UnguardedError,
+    WriteRefusedError,
+)
+from nbcpu.experiments.inputs.room import check_room, format_bytes
+from nbcpu.experiments.inputs.writing import Inputs
+from nbcpu.experiments.trials import messages as m
+from nbcpu.experiments.trials import servers
+from nbcpu.experiments.trials.files import TrialFiles
+from nbcpu.experiments.trials.guard.risks import visible_risk
+from nbcpu.experiments.trials.jobs import Job, jobs_for
+from nbcpu.experiments.trials.running import OnOutput, RunningTrial
+from nbcpu.experiments.trials.state import KernelState, StartMode, read_shell_state, read_state
+from nbcpu.experiments.workloads import Workload
+from nbcpu.model.settings import Settings
+from nbcpu.system import current_system
+from nbcpu.system.write_guard import Change, Refusal
+
+# A container may kill all its processes, the kernel too, when memory runs out: end the trial before that.
+_LAST_MEMORY_BYTES = 256 << 20
+_LONGEST_REASON = 300
+_SQLITE_READ_ONLY = "readonly database"  # in SQLite's own error, whichever library wraps it
+
+
+class TrialRunner:
+    def __init__(self, workload: Workload, *, allow_writes: bool = False) -> None:
+        self.workload = workload
+        self.allow_writes = allow_writes
+        self.accepts_risk = False  # run under a best-effort guard although the code visibly gets past it
+        self.inputs: Inputs | None = None
+        self.files = TrialFiles()
+        self.imported: tuple[str, ...] = ()  # by the cell itself; loaded ahead of later trials
+        self.start_s = 0.0  # how long the last new server took to be ready
+        self._state: KernelState | None = None
+        self._servers: servers.Servers | None = None
+        self._in_use = threading.Lock()  # held for a whole re-run or search
+        self._cancel = threading.Event()
+
+    @property
+    def state(self) -> KernelState:
+        return self._state or self.take()
+
+    def take(self) -> KernelState:
+        """Copy the inputs and the settings, once. Call it on the thread that runs cells."""
+        if self._state is None:
+            state = read_state() if self.workload.in_python else read_shell_state()
+            self.inputs = self.workload.copy()
+            self._state = state
+        return self._state
+
+    def prepare(self, settings: Settings) -> None:
+        """Outside a session: start the server that a re-run with these settings needs, and return at once."""
+        with self._if_idle() as idle:
+            if idle:
+                self._start(self._state or read_state(), settings, StartMode(on_own_cpus=True))
+                self._supervisor().send(m.LeaveIfIdle(servers.IDLE_S))
+
+    def rest(self) -> None:
+        """End the processes, unless a session is under way."""
+        with self._if_idle() as idle:
+            if idle:
+                self.end_processes()
+
+    @contextlib.contextmanager
+    def session(self, cancel: threading.Event | None) -> Iterator[None]:
+        """Around one re-run or one search."""
+        with self._if_idle() as idle:
+            if not idle:
+                raise RerunError("Another run of this cell is under way.")
+            self._cancel = cancel or threading.Event()
+            try:
+                yield
+            except BaseException as error:
+                self.end_processes()
+                if isinstance(error, KeyboardInterrupt):
+                    raise CancelledError("Interrupted.") from None
+                raise
+            if self._servers:
+                self._servers.send(m.LeaveIfIdle(servers.IDLE_S))
+
+    def get_ready(self, jobs: int) -> m.Protection:
+        """The first step of a session. Raises a RerunError if the trials would not fit, or would not be safe."""
+        self.take()
+        if self.inputs:
+            check_room(self.inputs.size, self.inputs.gpu_bytes, jobs)
+        protection = self._supervisor().wait_for_protection(self._checker())
+        needs_consent = protection is m.Protection.BEST_EFFORT and not self.accepts_risk
+        if needs_consent and self.inputs and (risk := visible_risk(self.inputs.words)):
+            raise UnguardedError(
+                f"The {self.workload.noun} {risk}, and on this system nbcpu cannot keep that from changing your files. "
+                "Use --allow-writes to run it anyway."
+            )
+        self.files.begin_session(protection)
+        return protection
+
+    def start_ahead(self, settings: Settings) -> None:
+        """Within a session: let servers import side by side."""
+        self._start(self.state, settings, StartMode())
+
+    def is_ready_for(self, settings: Settings, mode: StartMode) -> bool:
+        return self._servers is not None and all(map(self._servers.has, self._starts(self.state, settings, mode)))
+
+    @contextlib.contextmanager
+    def trial(self, settings: Settings, mode: StartMode, on_output: OnOutput | None = None) -> Iterator[RunningTrial]:
+        """New processes with these settings. One that is shown, and runs to its end, keeps its files for now."""
+        running = self._begin(settings, mode, on_output)
+        keep_files = False
+        try:
+            try:
+                yield running
+                running.leave()
+                keep_files = on_output is not None
+            finally:
+                running.sweep(keep_files)
+                self.files.add(running.leftovers, running.read_only)
+        except RerunError as error:
+            last_words = running.leftovers[-1].last_words if running.leftovers and not on_output else ""
+            has_no_traceback = isinstance(
+                error, CrashError if self.workload.in_python else CellFailedError | CrashError
+            )
+            remarks = [f"Its last words: {last_words[-_LONGEST_REASON:]}"] if last_words and has_no_traceback else []
+            error.args = (" ".join([str(error), *remarks, *self.files.notice_of_doubt()]),)
+            raise
+
+    def jobs(self, settings: Settings, mode: StartMode, state: KernelState | None = None) -> list[Job]:
+        state = state or self.state
+        moves_live = self.workload.in_python and not mode.on_own_cpus
+        largest = max(state.pool_sizes.values(), default=1) if moves_live else None
+        return jobs_for(settings, state.machine, state.environ_at_load, largest)
+
+    def raise_for(self, running: RunningTrial, reports: Sequence[m.Report]) -> None:
+        """The error of the first job that failed, with its real cause where that is the copy or the guard."""
+        for report in reports:
+            if report.interrupted:
+                raise CellFailedError("KeyboardInterrupt")
+            if not report.error:
+                continue
+            if running.read_only and _SQLITE_READ_ONLY in report.error:
+                raise WriteRefusedError.about(Refusal(Change.WRITE, " or ".join(sorted(running.read_only))))
+            missing = re.findall(r"NameError: name '(\w+)' is not defined", report.error)
+            if reason := missing and self.inputs and self.inputs.explain_missing(missing[-1]):
+                raise UncopyableError(reason)
+            first, *others = report.error.strip().splitlines()
+            raise CellFailedError(" ... ".join([first, *others[-1:]])[:_LONGEST_REASON])
+
+    def stop_servers(self) -> None:
+        if self._servers:
+            self._servers.stop()
+
+    def end_processes(self) -> None:
+        ending, self._servers = self._servers, None
+        if ending:
+            ending.close()
+
+    def close(self) -> None:
+        self.end_processes()
+        if self.inputs:
+            self.inputs.file.close()
+        self._state, self.inputs, self.imported = None, None, ()
+
+    def _begin(self, settings: Settings, mode: StartMode, on_output: OnOutput | None) -> RunningTrial:
+        check, state = self._checker(), self.state
+        check()
+        was_ready, start = self.is_ready_for(settings, mode), time.monotonic()
+        jobs, supervisor = self._start(state, settings, mode), self._supervisor()
+        running = RunningTrial(supervisor, jobs, check, self.inputs.part if self.inputs else _no_inputs, on_output)
+        work, inputs = self.workload.work(settings.params), self.inputs.locate() if self.inputs else None
+        try:
+            if (protection := supervisor.wait_for_protection(check)) is not self.files.protection:
+                raise CrashError("The write guard could not be started again.")
+            supervisor.wait_for_imports(jobs, check)
+            shared = (inputs, state.machine.allowed, on_output is not None, protection, self.files.still_own())
+            running.begin(
+                [m.TrialRequest(work, state.live(job, settings), *shared) for job in self.jobs(settings, mode)]
+            )
+        except RerunError as error:
+            self.end_processes()
+            if was_ready and isinstance(error, CrashError):  # it was killed, or left, while it waited
+                return self._begin(settings, mode, on_output)
+            raise
+        if not was_ready:
+            self.start_s = time.monotonic() - start
+        return running
+
+    def _supervisor(self) -> servers.Servers:
+        guarded = self.workload.in_python and not self.allow_writes
+        if self._servers is None or not self._servers.is_alive or self._servers.guarded != guarded:
+            self.end_processes()
+            self._servers = servers.Servers(guarded)
+        return self._servers
+
+    def _start(self, state: KernelState, settings: Settings, mode: StartMode) -> list[servers.Server]:
+        return self._supervisor().start(self._starts(state, settings, mode), self._libraries(state))
+
+    def _starts(self, state: KernelState, settings: Settings, mode: StartMode) -> list[m.StartSettings]:
+        if not self.workload.in_python:  # the command is itself a new process, which gets all the settings
+            return [m.StartSettings(state.environ)] * settings.jobs
+        return [state.start(job, self._libraries(state), mode) for job in self.jobs(settings, mode, state)]
+
+    def _libraries(self, state: KernelState) -> m.Libraries:
+        modules = (*state.libraries.modules, *self.workload.extra_modules, *self.imported)
+        return dataclasses.replace(state.libraries, modules=modules)
+
+    def _checker(self) -> Callable[[], None]:
+        free_memory = current_system().free_memory
+        floor = min(_LAST_MEMORY_BYTES, free_memory() // 4)
+
+        def check() -> None:
+            if self._cancel.is_set():
+                raise CancelledError("Cancelled.")
+            if (free := free_memory()) < floor:
+                raise CrashError(f"Ended as memory ran out: {format_bytes(free)} was left.")
+
+        return check
+
+    @contextlib.contextmanager
+    def _if_idle(self) -> Iterator[bool]:
+        idle = self._in_use.acquire(blocking=False)
+        try:
+            yield idle
+        finally:
+            if idle:
+                self._in_use.release()
+
+
+def _no_inputs(offset: int, size: int) -> bytes:
+    return b""

@@ -1,0 +1,51 @@
+"""Deal with the files that a trial leaves behind. Runs in the supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+
+from nbcpu.experiments.inputs.shared_memory import COPY_PREFIX
+from nbcpu.experiments.trials.messages import Leftovers
+from nbcpu.experiments.trials.stamps import remove_unchanged, stamps_of
+
+_SHARED_MEMORY = "/dev/shm"
+# Libraries remove these at an orderly exit, which a trial never has.
+_SCRATCH_NAME = re.compile(rf"(pymp-|joblib_memmapping_folder_|torch-shm-dir-|{COPY_PREFIX})[\w-]+")
+
+
+def remove_between_runs(created: Mapping[str, bool]) -> Leftovers:
+    """Scratch files stay: a pool of workers that outlives the cell still needs them."""
+    untouched = (path for path, is_untouched in created.items() if is_untouched and not _is_scratch(path))
+    return Leftovers(removed=frozenset(remove_unchanged(stamps_of(untouched))))
+
+
+def remove_at_end(created: Mapping[str, bool], keep: bool) -> Leftovers:
+    """`created` says of each path whether it is provably untouched. With `keep`, only scratch files are removed."""
+    stamps = stamps_of(path for path, is_untouched in created.items() if is_untouched)
+    kept = {path: stamp for path, stamp in stamps.items() if keep and not _is_scratch(path)}
+    removed = remove_unchanged({path: stamp for path, stamp in stamps.items() if path not in kept})
+    return Leftovers(
+        removed=frozenset(path for path in removed if not _is_scratch(path)),
+        kept=kept,
+        doubtful=frozenset(filter(os.path.lexists, created.keys() - kept.keys() - removed)),
+    )
+
+
+def remove_memory_of(pids: Iterable[int]) -> None:
+    """Without a guard that knows all files: the blocks of memory whose names hold the id of a process of ours."""
+    patterns = [f"{_SHARED_MEMORY}/__KMP_REGISTERED_LIB_{{}}_*", f"{_SHARED_MEMORY}/torch_{{}}_*"]
+    patterns.append(os.path.join(glob.escape(tempfile.gettempdir()), COPY_PREFIX) + "{}-*")
+    for path in (path for pid in pids for pattern in patterns for path in glob.glob(pattern.replace("{}", str(pid)))):
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
+def _is_scratch(path: str) -> bool:
+    is_block = os.path.dirname(path) == _SHARED_MEMORY and not os.path.isdir(path)
+    return is_block or any(map(_SCRATCH_NAME.fullmatch, PurePath(path).parts))

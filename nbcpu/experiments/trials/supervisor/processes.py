@@ -1,0 +1,98 @@
+"""Start trial servers, and end whatever runs below them. Runs in the supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+
+import psutil
+
+from nbcpu.experiments.trials import messages as m
+from nbcpu.experiments.trials.channel import Receiver, Sender
+from nbcpu.system import current_system
+
+_BOOT = (
+    "import sys, json; sys.path[:] = json.loads(sys.argv[1]); "
+    "from nbcpu.experiments.trials.child.server import main; main(*map(int, sys.argv[2:]))"
+)
+_TRACKER_LIMIT_S = 1.0
+_KILL_LIMIT_S = 2.0
+
+
+class ServerProcess:
+    """The thread that creates one must outlive it. `on_message` is called from a thread of its own."""
+
+    def __init__(
+        self, settings: m.StartSettings, pipes: tuple[int, int, int], on_message: Callable[[m.FromServer], None]
+    ) -> None:
+        stdout, stderr, notes = pipes
+        (orders_in, orders_out), (answers_in, answers_out) = os.pipe(), os.pipe()
+        system = current_system()
+        numbers, options = system.pass_descriptors((orders_in, answers_out, notes))
+        # It inherits this thread's mask. A preloaded OpenMP runtime reads that before any Python runs.
+        this = threading.get_native_id() if system.per_thread_affinity else os.getpid()
+        before = system.affinity(this) or ()
+        system.set_affinity(this, settings.cpus or before)
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, json.dumps(sys.path), *map(str, numbers)],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=settings.env,
+                cwd=os.path.dirname(__file__),  # in the user's folder, a file could shadow a module that we import
+                **options,
+            )
+        finally:
+            system.set_affinity(this, before)
+            os.close(orders_in)
+            os.close(answers_out)
+        self._orders: queue.SimpleQueue[m.ToServer | None] = queue.SimpleQueue()
+        self.tell = self._orders.put  # never blocks, even if the server has stopped reading
+        threading.Thread(target=self._write, args=(orders_out,), daemon=True).start()
+        threading.Thread(target=self._read, args=(answers_in, on_message), daemon=True).start()
+
+    def _write(self, descriptor: int) -> None:
+        with open(descriptor, "wb", buffering=0) as pipe:
+            sender = Sender[m.ToServer](pipe)
+            while message := self._orders.get():
+                sender.send(message)
+
+    def _read(self, descriptor: int, on_message: Callable[[m.FromServer], None]) -> None:
+        with open(descriptor, "rb", buffering=0) as pipe:
+            for message in Receiver[m.FromServer](pipe):
+                on_message(message)
+
+
+def end_descendants(spare: Collection[int] = ()) -> set[int]:
+    """Kill the processes below this one, and return their ids."""
+    ended, start = set(), time.monotonic()
+    while alive := [process for process in _live_descendants() if process.pid not in spare]:
+        waited = time.monotonic() - start
+        if waited > _KILL_LIMIT_S:
+            break
+        for process in alive:
+            with contextlib.suppress(psutil.Error):
+                # multiprocessing's tracker removes semaphores and shared memory once the others are gone, then leaves.
+                if waited > _TRACKER_LIMIT_S or "resource_tracker" not in " ".join(process.cmdline()):
+                    process.kill()
+                ended.add(process.pid)
+        time.sleep(0.003)
+    return ended
+
+
+def _live_descendants() -> list[psutil.Process]:
+    alive = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            # A process whose main thread is dead counts as a zombie while its other threads still end.
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                alive.append(process)
+    return alive
