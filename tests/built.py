@@ -8,7 +8,7 @@ from nbcpu.model.findings import Finding, Fix
 from nbcpu.model.machine import Cpu, Machine
 from nbcpu.model.profile import Core, Gpu, Library, Line, Mark, Profile, Summary
 from nbcpu.model.settings import Settings
-from nbcpu.model.threads import Check, Pool, Process, Thread, ThreadReport
+from nbcpu.model.threads import Check, Origin, Pool, Process, Source, Thread, ThreadReport
 from nbcpu.model.timeline import CoreTrack, GpuTrack, Series, ThreadTrack, Timeline
 from nbcpu.model.tuning import Estimate, Recipe, Trial, Tuning
 
@@ -38,6 +38,13 @@ def machine(cores=2, *, host="node", allowed=None, quota=None):
 def pool(threads=2, *, host="node", pid=100):
     sources = {"threads": "the number of cores", "wait_policy": "default", "binding": "default"}
     return Pool(host, pid, "libgomp", "openmp", LIBGOMP, None, threads, "default", 10.0, "none", sources, True)
+
+
+def sized_by(record, **variable):
+    """The record, with every pool's size set by this variable, or else by the runtime's default."""
+    text = ", ".join(f"{name}={value}" for name, value in variable.items())
+    source = Source(Origin.VARIABLE, text, variable) if variable else Source(Origin.DEFAULT, "default")
+    return dataclasses.replace(record, pools=tuple(each.with_sources(threads=source) for each in record.pools))
 
 
 def spin_finding(spin_s=1.6, cpu_s=2.0):

@@ -1,4 +1,7 @@
-"""The self-test: profile a heavy matrix product, and let the diagnosis say why it missed any core."""
+"""The self-test: profile a heavy matrix product, and let the diagnosis say why it missed any core.
+
+Runs in the kernel.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.threads import Check, Pool, ThreadReport
+from nbcpu.runtimes.registry import kind_named
 
 _SECONDS = 1.0
 _ENOUGH = 0.75  # of the cores; the product's own barriers cost some
@@ -54,9 +58,9 @@ def with_check(report: ThreadReport) -> ThreadReport:
 
 
 def _blame_the_pool(pools: Sequence[Pool], expected: float) -> str:
-    pool = next((pool for pool in pools if pool.library in ("torch", "openblas", "mkl") and pool.threads), None)
+    pool = next((pool for pool in pools if kind_named(pool.library).is_blas and pool.threads), None)
     if pool and pool.threads and pool.threads < expected:
-        return f"Its pool has only {pool.threads} ({pool.sources['threads']})."
+        return f"Its pool has only {pool.threads} ({pool.size_source.text})."
     return "The cause is not clear."
 
 

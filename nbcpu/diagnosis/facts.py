@@ -1,27 +1,34 @@
-"""What several diagnoses need to know about a profile, worked out once."""
+"""What several rules need to know about a profile, worked out once. Runs in any process."""
 
 from __future__ import annotations
 
 import functools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from nbcpu.diagnosis import words
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Pool, Thread
+from nbcpu.runtimes.files import is_named
+from nbcpu.runtimes.known.cuda import Cuda, is_gpu_driver
+from nbcpu.runtimes.registry import Kind, kind_named, kind_of_file, kind_owning
+from nbcpu.runtimes.runtime import Runtime
 
-SHORTEST_S = 0.2  # shares of a shorter run are mostly rounding, and too little is lost to matter
-# A thread is housekeeping below a share of the wall time. In a crowd each gets little, so a share of the busiest
-# thread's time is enough as well.
-_BUSY, _BUSY_IN_A_CROWD = 0.02, 0.1
-_NEGLIGIBLE_S = 0.002
-_REAL_PART = 0.1  # of its process's CPU time: with less, a team has only spun at its own start
-_STRETCH_S = 0.1  # activity is judged over stretches this long, as the machine's load is read
-_MOST_STRETCHES = 200
-AT_WORK = 0.2  # cores, during a stretch
-_LITTLE_TO_DO = 0.08  # of the demand of the thread that has most
+GPU_BOUND = 0.85  # of the wall time: a GPU this busy is the limit
+AT_WORK = 0.2  # cores, during a stretch: less is housekeeping
+# A thread is busy from this share of the wall time. Where many share a CPU each gets little, so this share of the
+# busiest thread's time is enough as well.
+_BUSY, _BUSY_BESIDE_MANY = 0.02, 0.1
+_NEGLIGIBLE_S = 0.002  # a few wake-ups
+_REAL_PART = 0.1  # of its process's CPU time: with less, a team has only spun as it started
+_STRETCH_S = 0.1  # the machine's load is read no more finely
+_MOST_STRETCHES = 200  # keeps the diagnosis of a long run quick
+_LITTLE_TO_DO = 0.08  # of the time that the busiest of some threads ran or queued
+_YIELDER = 0.3  # of a worker's user time: with more spin, its system time is spin too
+_SLEEPER_SWITCHES = 10_000  # in a CPU second: with more, its system time is that of going to sleep
+_SLOW_FAULT_S = 4e-6  # system time that page faults may explain is not taken for spin
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,11 @@ class Team:
     def library(self) -> str:
         return self.pool.library if self.pool else self.owner
 
+    @property
+    def kind(self) -> Kind:
+        named = kind_named(self.library)
+        return kind_owning(self.owner) if named is Runtime else named
+
 
 def cpu_of(threads: Iterable[Thread]) -> float:
     return sum(thread.cpu_s or 0.0 for thread in threads)
@@ -47,12 +59,24 @@ def wait_of(threads: Iterable[Thread]) -> float:
 
 
 def share_in(thread: Thread, pattern: str) -> float:
-    """Of the thread's work, in the libraries whose names match."""
-    seconds = sum(seconds for name, seconds in thread.libraries.items() if re.match(pattern, name))
+    """Of the thread's work, in the libraries that `is_named` matches."""
+    seconds = sum(seconds for name, seconds in thread.libraries.items() if is_named(pattern, name))
     return seconds / sum(thread.libraries.values()) if seconds else 0.0
 
 
+def burnt_by(thread: Thread) -> float:
+    """Its spin, with the system time of a worker that waits by calling sched_yield."""
+    spin_s = (thread.spin_s or 0.0) - (thread.gpu_wait_s or 0.0)
+    may_yield = thread.is_worker and not kind_of_file(thread.runtime).spins_without_yield
+    sleeps_rarely = (thread.switches or 0) < _SLEEPER_SWITCHES * (thread.cpu_s or 0.0)
+    if not (may_yield and sleeps_rarely and spin_s > _YIELDER * (thread.user_s or 0.0)):
+        return spin_s
+    return spin_s + max((thread.sys_s or 0.0) - (thread.page_faults or 0) * _SLOW_FAULT_S, 0.0)
+
+
 class Facts:
+    """`busy` lists the threads with a real part in the run. Time is cut into stretches, to judge who ran together."""
+
     def __init__(self, profile: Profile) -> None:
         self.profile, self.summary, self.machine = profile, profile.summary, profile.machine
         self.wall_s, self.cpu_s = profile.summary.wall_s, profile.summary.cpu_s or 0.0
@@ -62,8 +86,9 @@ class Facts:
         self.whole_cpus = max(math.floor(self.capacity), 1)
         self.knows_queueing = profile.summary.runqueue_wait_s is not None
         self.in_kernel = profile.kind == "cell"
+        self.launch = words.launch(self.in_kernel)
         most = max((thread.cpu_s or 0.0 for thread in profile.threads), default=0.0)
-        least = max(min(_BUSY * self.wall_s, _BUSY_IN_A_CROWD * most), _NEGLIGIBLE_S)
+        least = max(min(_BUSY * self.wall_s, _BUSY_BESIDE_MANY * most), _NEGLIGIBLE_S)
         self.busy = [
             thread
             for thread in profile.threads
@@ -136,17 +161,12 @@ class Facts:
         name = self.processes[pid].name
         return "the kernel" if name == "kernel" else name
 
-    @property
-    def launch(self) -> str:
-        """What the user starts, as the object of "Start"."""
-        return "the kernel" if self.in_kernel else "the program"
-
     @functools.cached_property
     def gpu_share(self) -> float | None:
         """How busy our busiest GPU was."""
         # Where process ids cannot be matched, a busy GPU may be a neighbour's, unless we were in the driver.
-        in_driver = any(library.name == "libcuda" for library in self.profile.libraries) or any(
-            "libcuda" in thread.libraries or (thread.owner == "cuda" and thread.switches)
+        in_driver = any(is_gpu_driver(library.name) for library in self.profile.libraries) or any(
+            any(map(is_gpu_driver, thread.libraries)) or (thread.owner == Cuda.owner and thread.switches)
             for thread in self.profile.threads
         )
         busy = [gpu.busy_s for gpu in self.profile.gpus if gpu.ours or (gpu.ours is None and in_driver)]

@@ -1,4 +1,4 @@
-"""Which line of the cell woke a spinning pool, and during which it burnt."""
+"""Which line of the cell woke a spinning pool, and during which it burnt. Runs in any process."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from nbcpu.model.profile import Line
 # A line wakes the pool if the workers do real work during it: for this share of its time, and well beyond
 # what the burning line shows, where it can only be chance.
 _POOL_AT_WORK, _OVER_CHANCE = 0.25, 2
-_FEWEST_SAMPLES = 5
+_FEWEST_SAMPLES = 5  # fewer may be chance too
 # Where the burning line computes too, the waking one must be clearly more in native calls.
 _MORE_NATIVE, _FEWEST_NATIVE_SAMPLES = 1.5, 2
-_ASLEEP = 0.2  # cores of real work
+_ASLEEP = 0.2  # cores of real work: a line with less only waits
 
 
 def burning_line(lines: Sequence[Line]) -> Line | None:

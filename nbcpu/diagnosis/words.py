@@ -1,4 +1,4 @@
-"""Numbers and lists as findings say them."""
+"""Numbers and lists as findings say them. Runs in any process."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from nbcpu.model.profile import Line
+from nbcpu.model.threads import Source
+from nbcpu.runtimes.files import package_of
 
 
 def seconds(value: float) -> str:
@@ -28,7 +30,8 @@ def count(number: float, noun: str) -> str:
 def listed(names: Iterable[str], most: int = 4) -> str:
     """`a, b and 3 x c`, with repeats counted."""
     items = [
-        name if times == 1 else f"{times} \N{MULTIPLICATION SIGN} {name}" for name, times in Counter(names).items()
+        name if times == 1 else f"{times} \N{MULTIPLICATION SIGN} {name}"
+        for name, times in Counter(iter(names)).items()
     ]
     if len(items) > most:
         items[most - 1 :] = [f"{len(items) - most + 1} more"]
@@ -40,9 +43,13 @@ def code(text: str, longest: int = 60) -> str:
     return f"`{text if len(text) <= longest else text[: longest - 1] + '…'}`"
 
 
-def source(text: str) -> str:
-    """Where a setting came from."""
-    return code(text) if "=" in text and " " not in text else text
+def source(found: Source) -> str:
+    return code(found.text) if found.variables else found.text
+
+
+def launch(in_kernel: bool) -> str:
+    """What the user starts, as the object of "Start"."""
+    return "the kernel" if in_kernel else "the program"
 
 
 def line_of(line: Line) -> str:
@@ -55,8 +62,4 @@ def line_and_frame(line: Line) -> str:
 
 def package(path: str | None) -> str:
     """Who brought a library: its Python package, or else its folder."""
-    parts = PurePath(path or "?").parent.parts
-    for folder in ("site-packages", "dist-packages"):
-        if folder in parts[:-1]:
-            return parts[parts.index(folder) + 1].removesuffix(".libs")
-    return str(PurePath(*parts))
+    return package_of(path) or str(PurePath(path or "?").parent)

@@ -1,13 +1,29 @@
-"""A diagnosis: what happened, the evidence, the cost and the fix."""
+"""A diagnosis: what happened, the evidence, the cost and the fix. Runs in any process."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbcpu.model.settings import Settings
 
-INTERNAL = {"internal": True}
+INTERNAL = {"internal": True}  # marks a field that is saved, but is no part of `to_dict()`
+
+# For files that were saved before findings carried their gist. A new finding needs no entry.
+_GISTS_OF_OLD_FILES = {
+    "spin-wait": "threads burn CPU while they wait",
+    "oversubscription": "more threads want to run than there are CPUs",
+    "busy-machine": "other processes hold the CPUs",
+    "cpu-quota": "a CPU quota holds the work back",
+    "high-sys": "much of the time goes to the operating system",
+    "affinity-narrowed": "busy threads are confined while other CPUs idle",
+    "duplicate-runtime": "two OpenMP runtimes get in each other's way",
+    "setting-ignored": "a setting has no effect",
+    "single-core": "cores idle for want of threads",
+    "gil-bound": "Python threads take turns",
+    "loader-starved": "the loop waits for its workers",
+    "stalled": "everything waits on locks",
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +34,7 @@ class Fix:
 
 @dataclass(frozen=True)
 class Finding:
-    """The first sentence of `message` is its headline. In it and in the fix, `backticks` mark code."""
+    """`message` is a headline and then the detail. In it and in the fix, `backticks` mark code."""
 
     code: str
     cause: str | None
@@ -27,8 +43,21 @@ class Finding:
     evidence: dict[str, Any]
     cost_s: float | None  # CPU seconds wasted or left idle; None where nothing ran
     fix: Fix
+    _gist: str | None = field(default=None, repr=False, metadata=INTERNAL)
+    _detail: str | None = field(default=None, repr=False, metadata=INTERNAL)  # all of `message` after the headline
+
+    @property
+    def gist(self) -> str:
+        """A few words for the verdict."""
+        return self._gist or _GISTS_OF_OLD_FILES.get(self.code, self.code)
 
     @property
     def headline(self) -> str:
-        first, separator, _ = self.message.partition(". ")
+        if self._detail is not None:
+            return self.message.removesuffix(self._detail)
+        first, separator, _ = self.message.partition(". ")  # in an old file, it is the first sentence
         return first + separator.strip()
+
+    def followed_by(self, sentences: str) -> Finding:
+        message = f"{self.message} {sentences}".rstrip()
+        return replace(self, message=message, _detail=message[len(self.headline) :])

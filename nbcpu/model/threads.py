@@ -157,3 +157,7 @@ class ThreadReport:
     changes: tuple[str, ...] = ()  # what was just set, as read back, and what could not be
     check: Check | None = None
     notices: tuple[str, ...] = ()
+
+    @property
+    def main_mask(self) -> Cpus | None:
+        return next((thread.affinity for thread in self.threads if thread.owner == "main"), None)

@@ -30,7 +30,7 @@ def package_of(path: str | None) -> str | None:
 
 
 def is_inside(path: str | None, folder: str | None) -> bool:
-    return bool(path and folder) and _parts(path or "")[: len(parts := _parts(folder or ""))] == parts
+    return bool(path and folder and path.startswith((f"{folder}/", f"{folder}\\")))
 
 
 def _parts(path: str) -> list[str]:

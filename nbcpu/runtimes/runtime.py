@@ -56,6 +56,8 @@ class Runtime:
     dormant: ClassVar[bool] = False  # it seldom starts a thread, so its size says nothing of a run
 
     is_openmp: ClassVar[bool] = False
+    aborts_if_duplicated: ClassVar[bool] = False  # when it starts beside another runtime of which that is true
+    is_blas: ClassVar[bool] = False  # matrix products run on it
     uses_openmp: ClassVar[bool] = False  # its workers are an OpenMP runtime's
     fork_join: ClassVar[bool] = False  # the caller takes a share of each job
     survives_fork: ClassVar[bool] = False  # it starts threads at import, and starts them again in a forked child

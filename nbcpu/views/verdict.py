@@ -1,4 +1,4 @@
-"""What a view opens with: one sentence, and the few figures behind it."""
+"""What a view opens with: one sentence, and the few figures behind it. Runs in any process."""
 
 from __future__ import annotations
 
@@ -10,20 +10,6 @@ from nbcpu.model.tuning import Estimate, Tuning
 from nbcpu.views.words import UNKNOWN, about, count, number, percent, seconds, settings_label, share
 
 _TAIL_WORTH_SAYING_S = 0.02  # less than two scheduler ticks may be the cell's own last moments
-_GISTS = {
-    "spin-wait": "threads burn CPU while they wait",
-    "oversubscription": "more threads want to run than there are CPUs",
-    "busy-machine": "other processes hold the CPUs",
-    "cpu-quota": "a CPU quota holds the work back",
-    "high-sys": "much of the time goes to the operating system",
-    "affinity-narrowed": "busy threads are confined while other CPUs idle",
-    "duplicate-runtime": "two OpenMP runtimes get in each other's way",
-    "setting-ignored": "a setting has no effect",
-    "single-core": "cores idle for want of threads",
-    "gil-bound": "Python threads take turns",
-    "loader-starved": "the loop waits for its workers",
-    "stalled": "everything waits on locks",
-}
 
 
 @dataclass(frozen=True)
@@ -62,7 +48,7 @@ def profile_verdict(profile: Profile) -> Verdict:
     ending = {"error": f"The {subject} failed", "interrupted": f"The {subject} was interrupted"}.get(summary.outcome)
     opening = f"{ending} after {seconds(summary.wall_s)}. " if ending else ""
     if problems := problems_of(profile):
-        gists = dict.fromkeys(_GISTS.get(finding.code, finding.code) for finding in problems)
+        gists = dict.fromkeys(finding.gist for finding in problems)
         return Verdict("problem", f"{opening}Found {count(len(problems), 'problem')}: {'; '.join(gists)}.")
     if summary.cpu_s is None:
         return Verdict("note", f"{opening}CPU use could not be measured.")

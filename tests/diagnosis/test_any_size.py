@@ -4,13 +4,10 @@ import pytest
 
 from nbcpu.diagnosis.diagnose import diagnose, diagnose_threads
 from nbcpu.model.threads import ThreadReport
-from tests.streams import GOMP, Steady, simulate, team, two_sockets
+from tests.diagnosis.steady import found, simulate
+from tests.streams import GOMP, Steady, team, two_sockets
 
 pytestmark = pytest.mark.parametrize("n", [8, 64, 128])
-
-
-def found(record):
-    return [(f.code + (f"/{f.cause}" if f.cause else ""), f.severity) for f in diagnose(record).findings]
 
 
 def test_a_full_team_with_ordinary_spin_is_healthy(n):
@@ -47,7 +44,7 @@ def test_a_mask_from_outside_is_only_a_note(n):
 
 
 def test_half_a_pool_by_choice_is_only_a_note(n):
-    record = simulate(two_sockets(n), team(n // 2, range(n), work=0.98), size_from="OMP_NUM_THREADS=4")
+    record = simulate(two_sockets(n), team(n // 2, range(n), work=0.98), size=n // 2)
     assert found(record) == [("single-core/pool-size", "note")]
 
 
@@ -96,7 +93,7 @@ def test_a_quota_is_blamed_and_not_the_queueing_that_it_causes(n):
 
 @pytest.mark.parametrize(("quota", "severity"), [(None, "problem"), (1, "note")])
 def test_a_pool_of_one_is_a_problem_only_beside_an_idle_core(n, quota, severity):
-    record = simulate(two_sockets(n, quota=quota), team(1, range(n), work=1.0), size_from="OMP_NUM_THREADS=1")
+    record = simulate(two_sockets(n, quota=quota), team(1, range(n), work=1.0), size=1)
     assert found(record) == [("single-core/pool-size", severity)]
 
 
@@ -106,13 +103,13 @@ def test_an_almost_idle_pool_does_not_fill_its_mask(n):
 
 def test_one_process_on_each_physical_core_is_healthy(n):
     threads = [Steady(1 + cpu, "main", cpu, tuple(range(n)), work=1.0) for cpu in range(n // 2)]
-    assert found(simulate(two_sockets(n, smt=2), threads, size_from="OMP_NUM_THREADS=1")) == []
+    assert found(simulate(two_sockets(n, smt=2), threads, size=1)) == []
 
 
 def test_ranks_with_one_thread_each(n):
     def ranks(count):
         threads = [Steady(1 + cpu, "main", cpu, tuple(range(n)), work=1.0) for cpu in range(count)]
-        return diagnose(simulate(two_sockets(n), threads, size_from="OMP_NUM_THREADS=1", ranks=True)).findings
+        return diagnose(simulate(two_sockets(n), threads, size=1, ranks=True)).findings
 
     (finding,) = ranks(2)
     assert (finding.cause, finding.fix.settings.threads) == ("pool-size", n // 2)

@@ -1,19 +1,28 @@
-"""Each kind of fault, planted in a real process: it is found alone, and its cure ends it."""
+"""Each kind of fault, planted in a real process: it is found alone, and its cure ends it and saves time."""
 
 import contextlib
 import os
 import subprocess
 import sys
+import textwrap
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
-from tests.scripts import CPUS, labels, profile
+from tests.scripts import CPUS, evaluate, labels
 
-PRODUCTS = (
-    "import torch; a = torch.ones(900, 900); out = a @ a",
-    "end = time.time() + 0.7\nwhile time.time() < end: torch.mm(a, a, out=out)",
-)
+pytestmark = pytest.mark.cpu
+
+SOURCES = ("perf", "procfs")
+MATRIX = "import torch; a = torch.ones(900, 900); out = a @ a"
+# As many products as take one core about a second, on any machine.
+SIZED_WORK = """
+start = time.process_time(); [torch.mm(a, a, out=out) for _ in range(5)]
+products = round(5 / (time.process_time() - start))
+"""
+PRODUCTS = "for _ in range(products): torch.mm(a, a, out=out)"
+STEPS = "import torch; a = torch.ones(200_000)", "for _ in range(300):\n    a.add_(1)\n    burn(0.002)"
 LOADER = """
 import torch
 class Items(torch.utils.data.Dataset):
@@ -22,205 +31,234 @@ class Items(torch.utils.data.Dataset):
 """
 EPOCH = "for batch in torch.utils.data.DataLoader(Items(), batch_size=2, num_workers=workers): step()"
 JOBS = """
-job = "import numpy, time\\na = numpy.ones((400, 400)); end = time.time() + 1.2\\nwhile time.time() < end: a @ a"
-[child.wait() for child in [subprocess.Popen([sys.executable, "-c", job]) for _ in range(copies)]]
+job = "import numpy\\na = numpy.ones((400, 400))\\nfor _ in range(200): a @ a"
+[child.wait() for child in [subprocess.Popen([sys.executable, "-c", job]) for _ in range(2)]]
 """
-THREADS = """
-threads = [threading.Thread(target=work) for _ in range(2)]
-[thread.start() for thread in threads], [thread.join() for thread in threads]
+WORKERS = """
+workers = [Worker(target=burn, args=(0.4,)) for _ in range(2)]
+[worker.start() for worker in workers], [worker.join() for worker in workers]
 """
 FORK = """
 child = multiprocessing.get_context("fork").Process(target=lambda: a + a)
 child.start(); child.join(1.2); child.kill(); child.join()
 """
-DEADLOCK = """
-first, second, both = threading.Lock(), threading.Lock(), threading.Barrier(2)
+LOCKS = """
+locks = threading.Lock(), threading.Lock()
 def cross(mine, yours):
     with mine:
-        both.wait()
-        yours.acquire(timeout=patience)
-threads = [threading.Thread(target=cross, args=pair, daemon=True) for pair in ((first, second), (second, first))]
+        time.sleep(0.05)
+        if yours.acquire(timeout=patience): yours.release()
+threads = [threading.Thread(target=cross, args=pair, daemon=True) for pair in (locks, locks[::order])]
 [thread.start() for thread in threads], threads[0].join(1.3)
 """
 
-# name: the finding, the setup, the block, the fault's environment, then the cure as code and as environment
+
+@dataclass
+class Fault:
+    """The cure is the one that the finding offers, and leaves the block's work the same."""
+
+    finding: str
+    setup: str
+    block: str
+    saves: str  # a key of the summary
+    cure: str = ""  # code that runs in the same process
+    cured_env: dict | None = None  # or the environment of a new one
+    env: dict = field(default_factory=dict)
+
+
 FAULTS = {
-    "spin beside python": (
-        "spin-wait",
-        "import torch; a = torch.ones(200_000)",
-        "for _ in range(400):\n    a.add_(1)\n    sum(range(200_000))",
-        {},
-        "torch.set_num_threads(1)",
-        {},
-    ),
-    "huge pool": (
+    "spin beside python": Fault("spin-wait", *STEPS, "cpu_s", cured_env={"OMP_WAIT_POLICY": "PASSIVE"}),
+    "huge pool": Fault(
         "high-sys/scheduling",
         "import torch; torch.set_num_threads(48); a = torch.ones(100_000)",
         "for _ in range(4000): a.add_(1)",
-        {},
+        "wall_s",
         "torch.set_num_threads(1)",
-        {},
     ),
-    "fresh buffers": (
+    "fresh buffers": Fault(
         "high-sys/page-faults",
         "import numpy; a = numpy.ones(8_000_000); out = None",
-        "for _ in range(60): numpy.negative(a, out=out)",
-        {"NUMPY_MADVISE_HUGEPAGE": "0"},
+        "for _ in range(40): numpy.negative(a, out=out)",
+        "cpu_s",
         "out = a.copy()",
-        {},
+        env={"NUMPY_MADVISE_HUGEPAGE": "0"},
     ),
-    "reads": (
+    "reads": Fault(
         "high-sys/io",
-        "file = open('/dev/urandom', 'rb', 0); times = 6000",
-        "for _ in range(times): file.read(65536)",
-        {},
-        "times = 1",
-        {},
+        "import functools, tempfile; file = tempfile.TemporaryFile(); file.write(bytes(99_999)); read = os.pread",
+        "for _ in range(200_000): read(file.fileno(), 65536, 0)",
+        "cpu_s",
+        "read = functools.cache(read)",
     ),
-    "three jobs": ("oversubscription", "copies = 3", JOBS, {}, "copies = 2", {"OMP_NUM_THREADS": "1"}),
-    "inherited pin": (
+    "two jobs": Fault("oversubscription", "", JOBS, "wall_s", "os.environ['OPENBLAS_NUM_THREADS'] = '1'"),
+    "inherited pin": Fault(
         "affinity-narrowed",
         LOADER + "load, step, workers = lambda: burn(0.01), int, 2",
         EPOCH,
-        {"OMP_PROC_BIND": "close"},
-        "",
-        {},
+        "wall_s",
+        cured_env={},
+        env={"OMP_PROC_BIND": "close"},
     ),
-    "pinned by a call": (
+    "pinned by a call": Fault(
         "affinity-narrowed",
-        f"{PRODUCTS[0]}\n"
-        "def pin(cpus): [os.sched_setaffinity(int(t), cpus) for t in os.listdir('/proc/self/task')]\n"
-        f"nbcpu.threads(); pin({CPUS[:1]})",
-        PRODUCTS[1],
-        {},
-        f"pin({CPUS})",
-        {},
+        f"{MATRIX}{SIZED_WORK}products //= 2; nbcpu.threads()\n"
+        f"for tid in os.listdir('/proc/self/task'): os.sched_setaffinity(int(tid), {CPUS[:1]})",
+        PRODUCTS,
+        "wall_s",
+        "set_threads(affinity='all')",
     ),
-    "pool of one": ("single-core/pool-size", *PRODUCTS, {"OMP_NUM_THREADS": "1"}, "", {}),
-    "slow items": (
-        "loader-starved",
-        LOADER + "load, step, workers = lambda: burn(0.008), int, 1",
-        EPOCH,
-        {},
-        "load, step = int, lambda: burn(0.015)",
-        {},
+    "pool of one": Fault(
+        "single-core/pool-size",
+        MATRIX + SIZED_WORK,
+        PRODUCTS,
+        "wall_s",
+        "torch.set_num_threads(2)",
+        env={"OMP_NUM_THREADS": "1"},
     ),
-    "slow storage": (
+    "late variable": Fault(
+        "setting-ignored",
+        f"{MATRIX}{SIZED_WORK}os.environ['OMP_NUM_THREADS'] = '2'",
+        PRODUCTS,
+        "wall_s",
+        "set_threads(2)",
+        env={"OMP_NUM_THREADS": "1"},
+    ),
+    "slow items": Fault(
+        "loader-starved", LOADER + "load, step, workers = lambda: burn(0.008), int, 1", EPOCH, "wall_s", "workers = 2"
+    ),
+    "slow storage": Fault(
         "loader-starved",
         LOADER + "load, step, workers = lambda: time.sleep(0.01), lambda: burn(0.008), 1",
         EPOCH,
-        {},
+        "wall_s",
         "workers = 4",
-        {},
     ),
-    "late variable": (
-        "setting-ignored",
-        f"{PRODUCTS[0]}; os.environ['OMP_NUM_THREADS'] = '1'",
-        PRODUCTS[1],
-        {},
-        "",
-        {"OMP_NUM_THREADS": "1"},
-    ),
-    "python threads": (
+    "python threads": Fault(
         "gil-bound",
-        "import zlib; work = lambda: burn(0.4); data = os.urandom(20_000_000)",
-        THREADS,
-        {},
-        "work = lambda: zlib.compress(data)",
-        {},
+        "import multiprocessing; Worker = threading.Thread",
+        WORKERS,
+        "wall_s",
+        "Worker = multiprocessing.get_context('fork').Process",
     ),
-    "fork after openmp": (
+    "fork after openmp": Fault(
         "stalled",
         "import multiprocessing, torch; a = torch.ones(999_999); a + a",
         FORK,
-        {},
+        "wall_s",
         "torch.set_num_threads(1)",
-        {},
     ),
-    "deadlock": ("stalled", "patience = -1", DEADLOCK, {}, "patience = 1.2", {}),
+    "deadlock": Fault("stalled", "patience, order = -1, -1", LOCKS, "wall_s", "order = 1"),
 }
+# The blocks of each group run in one process, one after another.
 HEALTHY = {
-    "a timed wait": ("", "threading.Event().wait(1)"),
-    "a thread that sleeps": (
-        "from concurrent.futures import ThreadPoolExecutor as Pool; pool = Pool(3)",
-        "pool.submit(time.sleep, 1).result()",
-    ),
-    "a child that sleeps": ("", "subprocess.run(['sleep', '1'])"),
-    "a process for each core": (
-        "import multiprocessing",
-        "with multiprocessing.get_context('fork').Pool(2) as pool: pool.map(burn, [0.05] * 24)",
-    ),
-    "threads one after another": (
-        "",
-        "for _ in range(3):\n    (t := threading.Thread(target=burn, args=(0.25,))).start(); t.join()",
-    ),
-    "an import": ("", "import torch"),
-    "one product": ("import numpy; a = numpy.ones((500, 500))", "a @ a"),
-    "tiny operations on one thread": (
-        "import torch; torch.set_num_threads(1); a = torch.ones(8)",
-        "for _ in range(200_000): a + a",
-    ),
-    "training": (
-        "import torch; from torch import nn; x = torch.ones(512, 1024)\n"
-        "model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))\n"
-        "optimizer = torch.optim.Adam(model.parameters())",
-        "for _ in range(60):\n    optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()",
-    ),
+    "python": {
+        "a timed wait": ("", "threading.Event().wait(1)"),
+        "locks with a time limit": ("patience, order = 1.0, -1", LOCKS),
+        "a child that sleeps": ("", "subprocess.run(['sleep', '1'])"),
+        "a process for each core": (
+            "import multiprocessing",
+            "with multiprocessing.get_context('fork').Pool(2) as pool: pool.map(burn, [0.05] * 24)",
+        ),
+        "threads one after another": (
+            "",
+            "for _ in range(3):\n    (t := threading.Thread(target=burn, args=(0.25,))).start(); t.join()",
+        ),
+        "a thread that sleeps": (
+            "from concurrent.futures import ThreadPoolExecutor as Pool; pool = Pool(3)",
+            "pool.submit(time.sleep, 1).result()",
+        ),
+        "one product": ("import numpy; a = numpy.ones((500, 500))", "a @ a"),
+    },
+    "torch": {
+        "an import": ("", "import torch"),
+        "training": (
+            "from torch import nn; x = torch.ones(512, 1024)\n"
+            "model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))\n"
+            "optimizer = torch.optim.Adam(model.parameters())",
+            "for _ in range(60):\n    optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()",
+        ),
+        "tiny operations on one thread": (
+            "torch.set_num_threads(1); a = torch.ones(8)",
+            "for _ in range(200_000): a + a",
+        ),
+    },
 }
-both_sources = pytest.mark.parametrize("source", ["perf", "procfs"])
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_found_alone_with_and_without_perf_and_ends_with_its_cure(name):
-    expected, setup, block, env, cure, cured_env = FAULTS[name]
-    for source in ("perf", "procfs"):
-        assert labels(profile(setup, block, env | {"NBCPU_SOURCES": source})) == [expected], source
-    assert expected not in labels(profile(f"{setup}\n{cure}", block, cured_env))
+def profiles(steps, env=None, prefix=()):
+    """One process runs each step's setup and then profiles its block. Starting torch anew would take far longer."""
+    code = "from nbcpu.api.threads import set_threads\nresult = []\n"
+    for setup, block in steps:
+        body = textwrap.indent(block.strip(), "    ")
+        code += f"{setup}\ntime.sleep(0.25)\nwith nbcpu.profile() as p:\n{body}\nresult.append(p.to_dict())\n"
+    return evaluate(code, env, prefix)
 
 
-@both_sources
-@pytest.mark.parametrize("name", HEALTHY)
-def test_healthy_code_raises_no_alarm(name, source):
-    assert labels(profile(*HEALTHY[name], {"NBCPU_SOURCES": source})) == []
+def assert_cured(finding, saves, faulty, cured):
+    assert finding not in labels(cured)
+    assert cured["summary"][saves] < 0.85 * faulty["summary"][saves]
 
 
-@both_sources
-@pytest.mark.parametrize(
-    ("block", "cause"),
-    [("for i in range(15_000_000): x = i & 7", "python"), ("for _ in range(8): numpy.sin(a, out=a)", "serial")],
-)
-def test_one_core_at_work_is_explained(block, cause, source):
-    result = profile(
-        "import numpy; a = numpy.ones(10_000_000)", block, {"NBCPU_SOURCES": source, "OMP_NUM_THREADS": "1"}
-    )
-    assert (labels(result), labels(result, "note")) == ([], [f"single-core/{cause}"])
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_found_alone_with_and_without_perf_and_its_cure_saves_time(fault):
+    without_perf = "os.environ['NBCPU_SOURCES'] = 'procfs'"
+    setups = [fault.setup, without_perf, *[f"del os.environ['NBCPU_SOURCES']\n{fault.cure}"] * bool(fault.cure)]
+    first, second, *cured = profiles([(setup, fault.block) for setup in setups], fault.env)
+    assert (labels(first), labels(second), second["sources"]) == ([fault.finding], [fault.finding], "procfs")
+    (cured,) = cured or profiles([(fault.setup, fault.block)], fault.cured_env)
+    assert_cured(fault.finding, fault.saves, first, cured)
 
 
-@pytest.mark.parametrize(
-    ("wake", "burn"), [("a.add_(1)", "time.sleep(0.01)"), ("torch.rand(99_999) < 0.5", "sum(range(150_000))")]
-)
-def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in(wake, burn):
-    block = f"end = time.time() + 1.5\nwhile time.time() < end:\n    {wake}\n    {burn}"
-    evidence = profile("import torch; a = torch.ones(8_000_000)", block)["findings"][0]["evidence"]
-    assert evidence["burnt_line"] == evidence["woke_line"] + 1
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("group", HEALTHY.values(), ids=HEALTHY)
+def test_healthy_code_raises_no_alarm(group, source):
+    results = profiles(group.values(), {"NBCPU_SOURCES": source})
+    assert dict(zip(group, map(labels, results), strict=True)) == {name: [] for name in group}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_one_core_at_work_is_explained(source):
+    steps = [
+        ("import numpy; a = numpy.ones(10_000_000)", "for i in range(15_000_000): x = i & 7"),
+        ("", "for _ in range(8): numpy.sin(a, out=a)"),
+    ]
+    results = profiles(steps, {"NBCPU_SOURCES": source, "OMP_NUM_THREADS": "1"})
+    expected = [([], ["single-core/python"]), ([], ["single-core/serial"])]
+    assert [(labels(result), labels(result, "note")) for result in results] == expected
+
+
+def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in():
+    loop = "end = time.time() + 1.5\nwhile time.time() < end:\n    {}\n    {}"
+    steps = [
+        ("import torch; a = torch.ones(8_000_000)", loop.format("a.add_(1)", "time.sleep(0.01)")),
+        ("", loop.format("torch.rand(99_999) < 0.5", "sum(range(150_000))")),
+    ]
+    evidence = [result["findings"][0]["evidence"] for result in profiles(steps)]
+    assert [each["burnt_line"] - each["woke_line"] for each in evidence] == [1, 1]
 
 
 def test_two_runtimes_that_take_turns_are_the_root_cause():
     setup = "import sklearn.cluster, torch, numpy; a = torch.ones(400_000); x = numpy.random.rand(3000, 8)"
     setup += "\nmodel = sklearn.cluster.KMeans(4).fit(x)"
-    block = "end = time.time() + 1\nwhile time.time() < end: a.add_(1); model.predict(x)"
-    assert "duplicate-runtime" in labels(result := profile(setup, block)) + labels(result, "note")
-    assert len(labels(result)) == 1
+    steps = [(setup, "for _ in range(150): a.add_(1); model.predict(x)")]
+    (faulty,), (cured,) = profiles(steps), profiles(steps, {"OMP_WAIT_POLICY": "PASSIVE"})
+    assert labels(faulty) == ["duplicate-runtime"]
+    assert_cured("duplicate-runtime", "cpu_s", faulty, cured)
 
 
 def test_other_peoples_processes():
+    """The cure is to wait for them. They stop when the process that is profiled tells them to."""
     with contextlib.ExitStack() as stack:
-        for cpu in CPUS:
-            neighbour = stack.enter_context(
-                subprocess.Popen(["taskset", "-c", str(cpu), sys.executable, "-c", "while 1: pass"])
-            )
+        command = [sys.executable, "-c", "while 1: pass"]
+        neighbours = [stack.enter_context(subprocess.Popen(["taskset", "-c", str(cpu), *command])) for cpu in CPUS]
+        for neighbour in neighbours:
             stack.callback(neighbour.kill)
-        assert labels(profile(*PRODUCTS)) == ["busy-machine"]
+        block = "for _ in range(150): a @ a"
+        steps = [("import numpy; a = numpy.ones((600, 600))", block)]
+        steps += [(f"for pid in {[neighbour.pid for neighbour in neighbours]}: os.kill(pid, 9)", block)]
+        faulty, cured = profiles(steps)
+    assert labels(faulty) == ["busy-machine"]
+    assert_cured("busy-machine", "wall_s", faulty, cured)
 
 
 def test_a_real_quota():
@@ -235,6 +273,8 @@ def test_a_real_quota():
             (group / ("cpu.cfs_quota_us" if first_version else "cpu.max")).write_text("100000")
         except OSError as error:
             pytest.skip(f"cannot make a cgroup: {error.strerror}")
-        result = profile(*PRODUCTS, prefix=enter)
-        assert (labels(result), result["findings"][0]["fix"]["settings"]["threads"]) == (["cpu-quota"], 1)
-        assert labels(profile(*PRODUCTS, {"OMP_NUM_THREADS": "1"}, enter)) == []
+        steps = [("import numpy; a = numpy.ones((200, 200))", "for _ in range(200):\n    a @ a\n    burn(0.002)")]
+        faulty, cured = profiles([*steps, ("set_threads(1)", steps[0][1])], prefix=enter)
+        (quota,) = (finding for finding in faulty["findings"] if finding["code"] == "cpu-quota")
+        assert (quota["severity"], quota["fix"]["settings"]["threads"], labels(cured)) == ("problem", 1, [])
+        assert_cured("cpu-quota", "wall_s", faulty, cured)

@@ -13,6 +13,8 @@ from tests.kernel import Kernel
 from tests.notebook.recovery import assert_profiles
 from tests.scripts import compile_library
 
+pytestmark = pytest.mark.live
+
 HELPERS = "__import__('importlib').import_module('nbcpu.system.helpers').helper_pids()"
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'[]{}\x1b[31m\x1b]0;title\x07\n\udcff"
 # Has a function of nbcpu's do something first, once, so that a fault comes at an exact stage.

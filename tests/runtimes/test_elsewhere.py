@@ -4,9 +4,10 @@ import importlib.util
 
 import pytest
 
-from nbcpu.runtimes.foreign import foreign_pools
 from tests.experiments.elsewhere import like
 from tests.scripts import CPUS, evaluate
+
+pytestmark = pytest.mark.live
 
 
 def test_pools_and_affinity_are_set_and_restored(tmp_path_factory):
@@ -27,9 +28,3 @@ def test_pools_and_affinity_are_set_and_restored(tmp_path_factory):
 def test_a_pool_that_cannot_be_seen_is_not_called_unstarted(tmp_path_factory):
     code = "import polars; polars.thread_pool_size(); result = nbcpu.threads().pools[-1].sources['threads']"
     assert evaluate(code, like("macos", tmp_path_factory)).startswith("unknown")
-
-
-def test_another_process_s_runtimes_are_known_by_their_windows_names():
-    files = ["libiomp5md.dll", "VCOMP140.DLL", "libscipy_openblas64_-13e2df51.dll", "mkl_rt.2.dll", "python313.dll"]
-    pools = foreign_pools("host", 1, [rf"C:\env\Lib\{file}" for file in files], {"OMP_NUM_THREADS": "3"}, {})
-    assert {pool.library: pool.threads for pool in pools} == {"libiomp": 3, "vcomp": 3, "openblas": 3, "mkl": 3}

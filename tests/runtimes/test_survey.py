@@ -1,6 +1,10 @@
+"""Real libraries in real processes: what is listed, where each setting came from, and setting and undoing."""
+
 import pytest
 
 from tests.scripts import CPUS, compile_library, evaluate, labels, library
+
+pytestmark = pytest.mark.live
 
 REPORT = "\nresult = nbcpu.threads().to_dict()"
 
@@ -16,7 +20,8 @@ def test_looking_imports_and_changes_nothing():
         with nbcpu.profile() as p:
             pass
         p._repr_mimebundle_()
-        result = [name for name in ("numpy", "torch", "bokeh") if name in sys.modules], dict(os.environ) == before
+        imported = sys.modules.keys() & {"numpy", "torch", "bokeh", "threadpoolctl"}
+        result = list(imported), dict(os.environ) == before
     """
     assert evaluate(code) == [[], True]
 
@@ -135,6 +140,7 @@ def test_settings_are_read_back_and_undone():
     changed, said, problems, restored = evaluate(code, {"MKL_DYNAMIC": "false"})
     assert changed == [[1], [CPUS[:1]], "1"]
     assert any(line.startswith("Could not set torch-interop") for line in said)
+    assert any(line.startswith("Set to 1 thread: torch, libgomp") for line in said)
     assert "setting-ignored" not in problems
     assert restored == [[2], [CPUS], None]
 
@@ -151,6 +157,7 @@ def test_a_library_loaded_under_a_limit_obeys_it_and_is_freed_after(limit):
     assert evaluate(code) == [1, 2]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("imports", ["", "import torch"])
 def test_the_check_fails_with_its_cause(imports):
     report = evaluate(f"{imports}\nresult = nbcpu.threads(check=True).to_dict()", {"OMP_NUM_THREADS": "1"})
@@ -159,8 +166,55 @@ def test_the_check_fails_with_its_cause(imports):
     assert labels(report) == ["single-core/pool-size"]
 
 
+@pytest.mark.cpu
 def test_the_check_passes_on_a_healthy_pool():
     assert evaluate("import numpy; result = nbcpu.threads(check=True).check.passed")
+
+
+def test_the_pool_of_tokenizers_is_counted_once_it_has_started():
+    pytest.importorskip("tokenizers")
+    code = """
+        import tokenizers
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, unk_token="a"))
+        result = [nbcpu.threads().to_dict()]
+        os.environ["RAYON_NUM_THREADS"] = "3"
+        tokenizer.encode_batch(["a"] * 100)
+        result.append(nbcpu.threads().to_dict())
+    """
+    before, after = evaluate(code)
+    assert [pool["threads"] for pool in before["pools"] if pool["library"] == "tokenizers"] == [None]
+    (pool,) = (pool for pool in after["pools"] if pool["library"] == "tokenizers")
+    assert (pool["threads"], pool["sources"]["threads"]) == (3, "RAYON_NUM_THREADS=3")
+    assert [thread["owner"] for thread in after["threads"]].count("tokenizers") == 3
+
+
+@pytest.mark.parametrize("name", ["blis", "openblas"])
+def test_a_blas_is_read_and_set_as_threadpoolctl_sees_it(name):
+    load = "import numpy" if name == "openblas" else f"import ctypes; ctypes.CDLL({library(name)!r})"
+    code = f"""
+        {load}
+        from nbcpu.api.threads import set_threads
+        (pool,) = (pool for pool in set_threads(3).pools if pool.library == {name!r})
+        import threadpoolctl
+        (info,) = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        result = [pool.threads, pool.path, pool.version], [info["num_threads"], info["filepath"], info["version"]]
+    """
+    ours, theirs = evaluate(code)
+    assert (ours, ours[0]) == (theirs, 3)
+
+
+def test_mkl_is_not_asked_until_it_has_loaded_its_threading_layer(tmp_path):
+    """With a stand-in, since MKL is large. The real one would load and start Intel's OpenMP."""
+    source = "int calls; int MKL_Get_Max_Threads(void) { calls++; return 5; } int count(void) { return calls; }"
+    mkl, layer = (compile_library(tmp_path, name, source) for name in ("libmkl_rt.so.2", "libmkl_intel_thread.so.2"))
+    code = f"""
+        import ctypes
+        mkl = ctypes.CDLL({mkl!r})
+        result = [nbcpu.threads().pools[0].threads, mkl.count()]
+        ctypes.CDLL({layer!r})
+        result.append(nbcpu.threads().pools[0].threads)
+    """
+    assert evaluate(code) == [None, 0, 5]
 
 
 def test_only_thread_variables_are_kept():

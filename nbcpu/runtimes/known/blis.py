@@ -14,7 +14,7 @@ class Blis(SharedLibrary):
     library, order, functions = "blis", 22, ("bli_thread_get_num_threads",)
     files = works_in = r"libblis\w*"
     size_variables = ("BLIS_NUM_THREADS", "OMP_NUM_THREADS")
-    uses_openmp = True
+    is_blas = uses_openmp = True
 
     def size(self) -> int | None:
         return max(self.call("bli_thread_get_num_threads") or 1, 1)  # -1 while nothing has set it

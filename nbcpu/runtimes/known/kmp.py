@@ -29,6 +29,7 @@ class LlvmOpenMp(OpenMp):
     wait_variables = (*OpenMp.wait_variables, "KMP_BLOCKTIME", "KMP_LIBRARY")
     binding_variables = ("KMP_AFFINITY", "GOMP_CPU_AFFINITY", "OMP_PLACES", "OMP_PROC_BIND", "KMP_HW_SUBSET")
     other_variables = (*OpenMp.other_variables, "KMP_USE_YIELD")
+    aborts_if_duplicated = True
     passive, active = ("KMP_BLOCKTIME", "0"), ("KMP_BLOCKTIME", "infinite")
 
     @classmethod

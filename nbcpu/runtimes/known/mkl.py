@@ -18,7 +18,7 @@ class Mkl(SharedLibrary):
     files, works_in, functions = r"(lib)?mkl_rt", r"libmkl\w*", ("MKL_Get_Max_Threads",)
     size_variables = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")
     other_variables = ("MKL_DOMAIN_NUM_THREADS", "MKL_DYNAMIC", "MKL_THREADING_LAYER")
-    uses_openmp = counts_physical_cores = True
+    is_blas = uses_openmp = counts_physical_cores = True
 
     def size(self) -> int | None:
         # Its first call loads a threading layer, and with it Intel's OpenMP, which it starts.

@@ -24,7 +24,7 @@ class Torch(Imported):
     works_in = rf"{OPERATORS}|libmkl\w*|libdnnl|libarm_compute\w*|generated code"
     size_variables = ("MKL_NUM_THREADS", "OMP_NUM_THREADS")
     resize_code = "torch.set_num_threads({})"
-    uses_openmp = counts_physical_cores = True
+    is_blas = uses_openmp = counts_physical_cores = True
 
     def size(self) -> int | None:
         return int(self.module.get_num_threads())

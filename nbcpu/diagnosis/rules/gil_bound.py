@@ -1,28 +1,32 @@
-"""gil-bound: Python threads take turns."""
+"""gil-bound: Python threads take turns. Runs in any process."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import Facts, cpu_of, share_in, wait_of
-from nbcpu.model.findings import Finding, Fix
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
 from nbcpu.model.threads import Thread
 
-_LEAST_S, _LEAST_OF_WALL = 0.25, 0.3  # for which several threads were at work
-_ONE_CORE = (0.8, 1.25)
-_ACTIVE = 0.02  # of a stretch
+_LEAST_S, _LEAST_OF_WALL = 0.25, 0.3  # for which several threads were at work: less may be one handing over to the next
+_ONE_CORE = (0.8, 1.25)  # cores used meanwhile: with fewer they mostly wait, and with more some run without the GIL
+_ACTIVE = 0.02  # of a stretch: less is a wake-up, not work
 _ASKS_PER_S = 100  # a thread that waits for the GIL wakes every 5 ms to ask for it
 # Over the threads' CPU time. Past these the cause is another: one does it all, they lack a CPU, or a pool works.
 _ONE_THREAD, _QUEUEING, _POOL = 0.85, 0.4, 0.5
 _IDLE_CORES = 0.5  # with less, there was nowhere else to run
-_IN_PYTHON, _HARDLY_IN_PYTHON = 0.5, 0.1  # of their work
+_IN_PYTHON = 0.5  # of their work: this much is quoted as evidence
+_HARDLY_IN_PYTHON = 0.1  # with less, the lock that they share may be another
 
 
-def gil_bound(facts: Facts) -> Finding | None:
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
     pids = dict.fromkeys(thread.pid for thread in facts.busy)
-    return next(filter(None, (_in_process(facts, pid) for pid in pids)), None)
+    yield next(filter(None, (_in_process(facts, pid) for pid in pids)), None)
 
 
-def _in_process(facts: Facts, pid: int) -> Finding | None:
+def _in_process(facts: Facts, pid: int) -> Candidate | None:
     threads = [thread for thread in facts.busy if thread.pid == pid and not thread.is_worker]
     loads = _loads_while_together(facts, threads)
     shared_s = len(loads) * facts.stretch_s
@@ -36,16 +40,18 @@ def _in_process(facts: Facts, pid: int) -> Finding | None:
     if cost_s < _IDLE_CORES * shared_s:
         return None
     in_python = _python_share(threads) if facts.profile.sources == "perf" else None
-    message = (
-        f"{running} Python threads took turns, and together used {words.amount(cores)} cores. "
-        "Only the one that holds the interpreter's lock, the GIL, can run"
-    )
+    detail = "Only the one that holds the interpreter's lock, the GIL, can run"
     if in_python is not None and in_python >= _IN_PYTHON:
-        message += f", and {words.percent(in_python)} of their work was in the interpreter"
-    evidence = {"threads": running, "shared_s": shared_s, "python_share": in_python}
-    fix = Fix("Use processes (`ProcessPoolExecutor`, joblib), or move the work into calls that release the GIL.")
-    doubtful = not facts.knows_queueing or (in_python is not None and in_python < _HARDLY_IN_PYTHON)
-    return Finding("gil-bound", None, "note" if doubtful else "problem", f"{message}.", evidence, cost_s, fix)
+        detail += f", and {words.percent(in_python)} of their work was in the interpreter"
+    return Candidate(
+        problem=facts.knows_queueing and (in_python is None or in_python >= _HARDLY_IN_PYTHON),
+        headline=f"{running} Python threads took turns, and together used {words.amount(cores)} cores.",
+        detail=f"{detail}.",
+        evidence={"threads": running, "shared_s": shared_s, "python_share": in_python},
+        cost_s=cost_s,
+        fix=Fix("Use processes (`ProcessPoolExecutor`, joblib), or move the work into calls that release the GIL."),
+        explains=["single-core"],
+    )
 
 
 def _loads_while_together(facts: Facts, threads: list[Thread]) -> list[float]:
@@ -77,4 +83,7 @@ def _take_turns(facts: Facts, threads: list[Thread], shared_s: float) -> bool:
 
 
 def _python_share(threads: list[Thread]) -> float:
-    return sum(share_in(thread, "python$") * (thread.cpu_s or 0.0) for thread in threads) / cpu_of(threads)
+    return sum(share_in(thread, "python") * (thread.cpu_s or 0.0) for thread in threads) / cpu_of(threads)
+
+
+RULE = Rule("gil-bound", "Python threads take turns", Topic.IDLENESS, _in_profile)

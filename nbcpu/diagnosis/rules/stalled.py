@@ -1,58 +1,64 @@
-"""stalled: nothing runs, and all wait on locks."""
+"""stalled: nothing runs, and all wait on locks. Runs in any process."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import Facts
-from nbcpu.model.findings import Finding, Fix
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Thread
 
-_STALL_S, _STALL_OF_WALL = 0.7, 0.3
+_STALL_S, _STALL_OF_WALL = 0.7, 0.3  # healthy code waits on locks too, but more briefly
 _DUE_TO_WAKE = 0.5  # of a stall: a thread that waited so long for anything but a lock may yet free the others
-# The kernel's own threads sleep for ever, whatever the cell waits for.
-_NOTEBOOK_THREADS = re.compile(
-    r"IOPub|Heartbeat|Control|Shell channel|subshell|IPythonHistory|Thread-\d+( \(_watch_pipe_fd\))?$"
+# The kernel's own threads, which sleep for ever whatever the cell waits for.
+_KERNEL_THREADS = re.compile(
+    r"IOPub|Heartbeat|Control|Shell channel|subshell-.+|IPythonHistorySavingThread|Thread-\d+( \(_watch_pipe_fd\))?"
 )
+_EXPLAINS = (Topic.IDLENESS, Topic.REMARK)
 
 
-def stalled(facts: Facts) -> Finding | None:
-    return _fork_at_a_barrier(facts) or _deadlock(facts)
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
+    yield _fork_at_a_barrier(facts) or _deadlock(facts)
 
 
-def _fork_at_a_barrier(facts: Facts) -> Finding | None:
+def _fork_at_a_barrier(facts: Facts) -> Candidate | None:
     for thread in facts.profile.threads:
         process, waited_s = facts.processes.get(thread.pid), thread.waits.get("barrier", 0.0)
         if waited_s < _STALL_S or not (process and process.forked):
             continue
         if any(other.owner == "openmp" for other in facts.threads_of(thread.pid)):
             continue
-        message = (
-            f"A forked process hung in OpenMP for {words.seconds(waited_s)}. "
-            f"Process {thread.pid} waits at a barrier for its parent's workers, which a fork does not copy."
-        )
         text = 'Use `multiprocessing.get_context("spawn")`, or one thread before the fork or in the child.'
-        evidence = {"pid": thread.pid, "waits": thread.waits, "forked": True}
-        return Finding("stalled", None, "problem", message, evidence, waited_s, Fix(text, Settings(threads=1)))
+        return Candidate(
+            problem=True,
+            headline=f"A forked process hung in OpenMP for {words.seconds(waited_s)}.",
+            detail=f"Process {thread.pid} waits at a barrier for its parent's workers, which a fork does not copy.",
+            evidence={"pid": thread.pid, "waits": thread.waits, "forked": True},
+            cost_s=waited_s,
+            fix=Fix(text, Settings(threads=1)),
+            explains=_EXPLAINS,
+        )
     return None
 
 
-def _deadlock(facts: Facts) -> Finding | None:
+def _deadlock(facts: Facts) -> Candidate | None:
     if not (stuck := _stuck_threads(facts)):
         return None
     waited_s = max(thread.waits["lock"] for thread in stuck)
-    message = (
-        f"Nothing ran for {words.seconds(waited_s)}, and nothing was due to wake. "
-        f"{words.listed(thread.name for thread in stuck)} waited on locks with no time limit."
+    text = "See who holds them: `faulthandler.dump_traceback_later(10)` before the code prints every thread's stack."
+    return Candidate(
+        problem=facts.profile.kind != "process",  # a server may simply have no work
+        headline=f"Nothing ran for {words.seconds(waited_s)}, and nothing was due to wake.",
+        detail=f"{words.listed(thread.name for thread in stuck)} waited on locks with no time limit.",
+        evidence={"threads": [thread.tid for thread in stuck], "waited_s": waited_s, "forked": False},
+        cost_s=waited_s,
+        fix=Fix(text),
+        explains=_EXPLAINS,
     )
-    fix = Fix(
-        "See who holds them: `faulthandler.dump_traceback_later(10)` before the code prints every thread's stack."
-    )
-    evidence = {"threads": [thread.tid for thread in stuck], "waited_s": waited_s, "forked": False}
-    severity = "note" if facts.profile.kind == "process" else "problem"  # a server may simply have no work
-    return Finding("stalled", None, severity, message, evidence, waited_s, fix)
 
 
 def _stuck_threads(facts: Facts) -> list[Thread]:
@@ -71,7 +77,7 @@ def _stuck_threads(facts: Facts) -> list[Thread]:
     # A wait that ended by itself was no deadlock.
     if main.waits.get("lock", 0.0) >= least_s and (facts.summary.outcome != "ok" or facts.profile.kind == "process"):
         return [*stuck, main]
-    # A timed one is a plain sleep, unless it was for new threads that hang on each other.
+    # A timed wait is a plain sleep, unless it was for threads that the cell started, and that all hang.
     gave_up = main.waits.get("timed-lock", 0.0) + main.waits.get("child", 0.0) >= least_s
     return stuck if gave_up and len(stuck) > 1 and all(thread.started_s > 0 for thread in stuck) else []
 
@@ -85,4 +91,7 @@ def _will_wake(facts: Facts, thread: Thread, least_s: float) -> bool:
 def _took_part(facts: Facts, thread: Thread) -> bool:
     if thread.started_s > 0 or facts.profile.kind == "process":
         return True
-    return bool(thread.cpu_s) and not _NOTEBOOK_THREADS.match(thread.name)
+    return bool(thread.cpu_s) and not _KERNEL_THREADS.fullmatch(thread.name)
+
+
+RULE = Rule("stalled", "everything waits on locks", Topic.STALL, _in_profile)

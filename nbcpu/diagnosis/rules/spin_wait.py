@@ -1,46 +1,31 @@
-"""spin-wait: a pool burns CPU while it waits, in the cell or after it."""
+"""spin-wait: a pool burns CPU while it waits, in the cell or after it. Runs in any process."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nbcpu.diagnosis import words
-from nbcpu.diagnosis.facts import Facts, Team, cpu_of, wait_of
+from nbcpu.diagnosis.facts import Facts, Team, burnt_by, cpu_of, wait_of
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
 from nbcpu.diagnosis.spin_lines import burning_line, waking_line
-from nbcpu.model.findings import Finding, Fix
+from nbcpu.model.findings import Fix
 from nbcpu.model.profile import Line
 from nbcpu.model.settings import Settings
-from nbcpu.model.threads import Thread
+from nbcpu.runtimes.registry import kind_owning
 
 # Shares of the workers' own time, so that they hold for 1 worker and for 127. Some spin is the price of
 # quick wake-ups: the workers of a well-fed training loop spin for a fifth to a half of their time.
 _PROBLEM_SHARE, _NOTE_SHARE = 0.6, 0.35
 _NEEDLESS_SHARE = 0.85  # workers that spin this much add next to nothing
-_LEAST_OF_ALL = 0.2  # of all CPU time
+_LEAST_OF_ALL = 0.2  # of all CPU time: a small pool that spins beside much real work matters little
 # For each worker. OpenBLAS's single spin of about 0.1 s after any call stays a note; Intel's 0.2 s does not.
 _PROBLEM_S, _NOTE_S = 0.15, 0.05
 _ENDLESS_TAIL_S = 0.45  # over twice the longest spin that a runtime has by default
 _ENDLESS_SPIN_S = 0.8 * _ENDLESS_TAIL_S  # for each worker, within that tail
 _POLLER = 0.1  # of a thread's time: with less spin it is one of those that sleep
-_YIELDER = 0.3  # of a worker's user time: with more spin, its system time is spin too
-_SLEEPER_SWITCHES = 10_000  # in a CPU second: with more, its system time is that of going to sleep
-_DEAR_FAULT_S = 4e-6  # system time that page faults may explain is not taken for spin
-
-_PASSIVE = {
-    "libgomp": "OMP_WAIT_POLICY=PASSIVE",
-    "libiomp": "KMP_BLOCKTIME=0",
-    "libomp": "KMP_BLOCKTIME=0",
-    "openmp": "OMP_WAIT_POLICY=PASSIVE",
-    "openblas": "OPENBLAS_THREAD_TIMEOUT=4",
-}
-_KINDS = {
-    "openmp": "OpenMP threads",
-    "openblas": "OpenBLAS threads",
-    "onnxruntime": "ONNX Runtime threads",
-    "unknown": "threads",
-}
 
 
 @dataclass(frozen=True)
@@ -64,37 +49,33 @@ class _Spin:
         return self.after_s > self.in_cell_s
 
 
-def burnt_by(thread: Thread) -> float:
-    """Its spin, with the system time of a worker that waits by calling sched_yield, as libgomp's never do."""
-    spin_s = (thread.spin_s or 0.0) - (thread.gpu_wait_s or 0.0)
-    spins = thread.is_worker and "libgomp" not in (thread.runtime or "") and spin_s > _YIELDER * (thread.user_s or 0.0)
-    sleeps_rarely = (thread.switches or 0) < _SLEEPER_SWITCHES * (thread.cpu_s or 0.0)
-    yielding_s = max((thread.sys_s or 0.0) - (thread.page_faults or 0) * _DEAR_FAULT_S, 0.0)
-    return spin_s + yielding_s if spins and sleeps_rarely else spin_s
-
-
-def spin_wait(facts: Facts, contended: bool) -> list[Finding]:
-    """With `contended`, spin that threads queueing for a CPU can explain is that fault's symptom, and left out."""
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
     if facts.summary.spin_s is None:
-        return _suspicion(facts)
-    spins = (_measure(facts, teams, contended) for teams in _teams_by_library(facts))
-    return [_finding(facts, spin, severity) for spin in spins if (severity := _severity(facts, spin))]
+        yield _suspicion(facts)
+        return
+    # Spin that threads queueing for a CPU can explain is a symptom of that, and is left out.
+    contended = any(other.problem and other.topic in (Topic.CONTENTION, Topic.SWITCHING) for other in found)
+    for teams in _teams_by_library(facts):
+        yield _candidate(facts, _measure(facts, teams, contended))
 
 
-def _suspicion(facts: Facts) -> list[Finding]:
+def _suspicion(facts: Facts) -> Candidate | None:
     """With psutil alone: native threads that outran Python's, beside a pool that is known to spin."""
     native = [thread for team in facts.teams if team.pid == facts.root for thread in team.workers]
     callers_s = cpu_of(thread for thread in facts.threads_of(facts.root) if not thread.is_worker)
     excess_s = sum(max((thread.cpu_s or 0.0) + (thread.tail_cpu_s or 0.0) - callers_s, 0.0) for thread in native)
     spinning = [pool for pool in facts.pools_of(facts.root) if pool.wait_policy in ("default", "active")]
     if not spinning or excess_s <= max(_PROBLEM_SHARE * cpu_of(native), _PROBLEM_S):
-        return []
-    message = (
-        f"Native threads may be spinning: they ran {words.seconds(excess_s)} longer than Python's threads. "
-        "Whether that was work or waiting cannot be measured here."
+        return None
+    return Candidate(
+        problem=False,
+        headline=f"Native threads may be spinning: they ran {words.seconds(excess_s)} longer than Python's threads.",
+        detail="Whether that was work or waiting cannot be measured here.",
+        evidence={"library": spinning[0].library},
+        cost_s=excess_s,
+        fix=Fix("Re-run with passive waiting: CPU time that goes away was spin.", Settings(wait="passive")),
+        explains=[Topic.REMARK],
     )
-    fix = Fix("Re-run with passive waiting: CPU time that goes away was spin.", Settings(wait="passive"))
-    return [Finding("spin-wait", None, "note", message, {"library": spinning[0].library}, excess_s, fix)]
 
 
 def _teams_by_library(facts: Facts) -> list[list[Team]]:
@@ -160,26 +141,15 @@ def _leads_its_process(facts: Facts, team: Team) -> bool:
     return leader is not None and (leader.owner, leader.pool) == (team.owner, team.pool)
 
 
-def _all_cpu_s(facts: Facts) -> float:
-    return facts.cpu_s + (facts.summary.tail_cpu_s or 0.0)
-
-
-def _severity(facts: Facts, spin: _Spin) -> str | None:
-    if spin.endless:
-        return "problem"
-    if spin.share < _NOTE_SHARE or spin.each_s < _NOTE_S or spin.total_s < _LEAST_OF_ALL * _all_cpu_s(facts):
+def _candidate(facts: Facts, spin: _Spin) -> Candidate | None:
+    all_s = facts.cpu_s + (facts.summary.tail_cpu_s or 0.0)
+    is_notable = spin.share >= _NOTE_SHARE and spin.each_s >= _NOTE_S and spin.total_s >= _LEAST_OF_ALL * all_s
+    if not (is_notable or spin.endless):
         return None
-    return "problem" if spin.share >= _PROBLEM_SHARE and spin.each_s >= _PROBLEM_S else "note"
-
-
-def _finding(facts: Facts, spin: _Spin, severity: str) -> Finding:
-    team = spin.teams[0]
-    woke, burnt = _lines(facts, spin)
+    team, (woke, burnt) = spin.teams[0], _lines(facts, spin)
+    title = kind_owning(team.owner).title
+    who = f"{title} threads" if title else "threads" if team.owner == "unknown" else f"threads of {team.owner}"
     estimated = "" if facts.summary.spin_method == "measured" else "an estimated "
-    message = (
-        f"Idle {_KINDS.get(team.owner, f'threads of {team.owner}')} burnt {estimated}{words.amount(spin.total_s)} "
-        f"of {words.amount(_all_cpu_s(facts))} CPU seconds. {_story(facts, spin, woke, burnt)}"
-    )
     evidence = {
         "library": team.library,
         "workers": spin.workers,
@@ -191,19 +161,27 @@ def _finding(facts: Facts, spin: _Spin, severity: str) -> Finding:
         "woke_line": woke.line if woke else None,
         "burnt_line": burnt.line if burnt else None,
     }
-    return Finding("spin-wait", None, severity, message, evidence, spin.total_s, _fix(facts, spin))
+    return Candidate(
+        problem=spin.endless or (spin.share >= _PROBLEM_SHARE and spin.each_s >= _PROBLEM_S),
+        headline=f"Idle {who} burnt {estimated}{words.amount(spin.total_s)} of {words.amount(all_s)} CPU seconds.",
+        detail=_detail(facts, spin, woke, burnt),
+        evidence=evidence,
+        cost_s=spin.total_s,
+        fix=_fix(facts, spin),
+        explains=[Topic.REMARK],
+    )
 
 
 def _lines(facts: Facts, spin: _Spin) -> tuple[Line | None, Line | None]:
     """The line that woke the pool, and the one during which it burnt."""
     # The cell's lines say nothing of another process, or of a thread that polls whatever the cell does.
-    if any(team.pid != facts.root for team in spin.teams) or spin.teams[0].owner == "torch-rpc":
+    if any(team.pid != facts.root for team in spin.teams) or spin.teams[0].kind.polls_always:
         return None, None
     burnt = None if spin.mostly_after else burning_line(facts.profile.lines)
     return waking_line(facts.profile.lines, burnt), burnt
 
 
-def _story(facts: Facts, spin: _Spin, woke: Line | None, burnt: Line | None) -> str:
+def _detail(facts: Facts, spin: _Spin, woke: Line | None, burnt: Line | None) -> str:
     pool = spin.teams[0].pool
     who = words.count(spin.workers, f"{pool.library} worker" if pool else "thread")
     if {team.pid for team in spin.teams} != {facts.root} or facts.profile.kind in ("command", "process"):
@@ -222,16 +200,16 @@ def _story(facts: Facts, spin: _Spin, woke: Line | None, burnt: Line | None) -> 
 
 def _fix(facts: Facts, spin: _Spin) -> Fix:
     team = spin.teams[0]
-    if team.owner == "onnxruntime":
-        return Fix('Make the session with `options.add_session_config_entry("session.intra_op.allow_spinning", "0")`.')
-    if team.owner == "torch-rpc":
-        text = "TensorPipe's shared-memory and InfiniBand transports poll. To use sockets alone, pass "
-        return Fix(text + '`rpc.TensorPipeRpcBackendOptions(_transports=["uv"])`.')
-    if team.library not in _PASSIVE:
+    if team.kind.spin_cure:
+        return Fix(team.kind.spin_cure)
+    if not team.kind.passive:
         return Fix("Look for that library's setting to block instead of spin, or give it fewer threads.")
     if team.pool and team.pool.wait_policy == "passive":
         return Fix("The pool is passive already: its threads wait for one another. Use fewer.", Settings(threads=1))
-    text = f"Start {facts.launch} with `{_PASSIVE[team.library]}`; the pool reads it once, when it starts."
+    text = f"Start {facts.launch} with `{'='.join(team.kind.passive)}`; the pool reads it once, when it starts."
     if spin.share > _NEEDLESS_SHARE and not spin.mostly_after:
         text += " The workers have so little to do that one thread may be as fast."
     return Fix(text, Settings(wait="passive"))
+
+
+RULE = Rule("spin-wait", "threads burn CPU while they wait", Topic.WASTE, _in_profile, shortest_s=0)

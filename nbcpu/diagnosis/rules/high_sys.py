@@ -1,39 +1,39 @@
-"""high-sys: much of the time is in the operating system."""
+"""high-sys: much of the time is in the operating system. Runs in any process."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
-from nbcpu.diagnosis.contention import oversized_team
-from nbcpu.diagnosis.facts import Facts
-from nbcpu.diagnosis.spin import burnt_by
-from nbcpu.model.findings import Finding, Fix
+from nbcpu.diagnosis.facts import Facts, burnt_by
+from nbcpu.diagnosis.pools import oversized_team, ways_to_size
+from nbcpu.diagnosis.rule import SYMPTOMS_OF_CONTENTION, Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
 
 _PROBLEM_SHARE, _NOTE_SHARE = 0.3, 0.2  # of the CPU time; imports and ordinary training stay under a fifth
-_LEAST_S, _LEAST_OF_WALL = 0.15, 0.1
-_ONE_OFF_S, _MOSTLY = 0.5, 0.45  # imports, and any job that builds large results, fault them in once
-_KEPT = 0.4  # of the faults: memory that is still held was no temporary
+_LEAST_S, _LEAST_OF_WALL = 0.15, 0.1  # code that mostly sleeps has a high share of very little
+# Imports, and jobs that build large results, fault their memory in once. So page faults that are this brief, or of
+# which this share is still held at the end, are a problem only if they take this much of the CPU time.
+_ONE_OFF_S, _KEPT, _MOSTLY = 0.5, 0.4, 0.45
 _BRIEF_S = 0.1  # a thread with a shorter life has no counters to go by
 _MUCH = 0.4  # of the system time: threads that have this much of it decide the cause
 _EXPLAINS = 0.1  # of the system time: the prices below can be ten times too low
 # Rough prices, used only to rank the causes.
 _FAULT_S, _HUGE_FAULT_S, _SWITCH_S, _CALL_S, _BYTE_S = 0.7e-6, 200e-6, 2e-6, 0.3e-6, 0.3e-9
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4294967296"}
 
 
-def high_sys(facts: Facts) -> Finding | None:
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
     threads, oversized = facts.profile.threads, oversized_team(facts)
     yielding_s = 0.0 if oversized else sum(max(burnt_by(thread) - (thread.spin_s or 0.0), 0.0) for thread in threads)
     sys_s = (facts.summary.sys_s or 0.0) - yielding_s
     if sys_s < max(_NOTE_SHARE * facts.cpu_s, _LEAST_S, _LEAST_OF_WALL * facts.wall_s):
-        return None
+        return
     faults = sum(thread.page_faults or 0 for thread in threads)
     switches = sum(thread.switches or 0 for thread in threads)
     cause = _cause(facts, sys_s, faults, switches)
-    headline = (
-        f"{words.percent(sys_s, facts.cpu_s)} of the CPU time, {words.seconds(sys_s)}, went to the operating system."
-    )
     detail, fix = _explain(facts, cause, faults, switches)
     born = sum(thread.owner == "main" and thread.started_s > 0 and thread.pid != facts.root for thread in threads)
     if born:
@@ -48,13 +48,28 @@ def high_sys(facts: Facts) -> Finding | None:
         "io_bytes": facts.summary.io_bytes,
         "io_calls": facts.summary.io_calls,
     }
-    severity = "problem" if _is_serious(facts, cause, sys_s, faults) else "note"
-    return Finding("high-sys", cause, severity, f"{headline} {detail}", evidence, sys_s, fix)
+    problem = _is_serious(facts, cause, sys_s, faults)
+    explains: list[Topic | str] = [Topic.REMARK] if problem else []
+    topic = Topic.SWITCHING if cause == "scheduling" else Topic.WASTE
+    if cause == "scheduling" and oversized:  # one pool is the root cause, and this says more of it than its queueing
+        problem, topic, explains = True, Topic.CONTENTION, ["oversubscription"]
+    if cause == "scheduling" and problem:
+        explains += SYMPTOMS_OF_CONTENTION
+    share = words.percent(sys_s, facts.cpu_s)
+    yield Candidate(
+        problem=problem,
+        cause=cause,
+        headline=f"{share} of the CPU time, {words.seconds(sys_s)}, went to the operating system.",
+        detail=detail,
+        evidence=evidence,
+        cost_s=sys_s,
+        fix=fix,
+        explains=explains,
+        topic=topic,
+    )
 
 
 def _is_serious(facts: Facts, cause: str | None, sys_s: float, faults: int) -> bool:
-    if cause == "scheduling" and oversized_team(facts):
-        return True  # it stands for the oversubscription too
     if cause == "page-faults" and (sys_s < _ONE_OFF_S or (facts.summary.grown_pages or 0) >= _KEPT * faults):
         return sys_s >= _MOSTLY * facts.cpu_s
     return cause is not None and sys_s >= _PROBLEM_SHARE * facts.cpu_s
@@ -99,11 +114,12 @@ def _explain(facts: Facts, cause: str | None, faults: int, switches: int) -> tup
 
 def _explain_faults(facts: Facts, faults: int) -> tuple[str, Fix]:
     detail = f"It served {faults:,} page faults: new memory is mapped and zeroed as it is first touched."
+    variables = " ".join(map("=".join, _KEEP_FREED_MEMORY.items()))
     text = (
         "Reuse large buffers (`out=`, in-place operations), or let the allocator keep what is freed: "
-        f"start {facts.launch} with `MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4294967296`, which uses more memory."
+        f"start {facts.launch} with `{variables}`, which uses more memory."
     )
-    return detail, Fix(text, Settings(env={"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4294967296"}))
+    return detail, Fix(text, Settings(env=dict(_KEEP_FREED_MEMORY)))
 
 
 def _explain_io(facts: Facts) -> tuple[str, Fix]:
@@ -125,6 +141,9 @@ def _explain_scheduling(facts: Facts, switches: int) -> tuple[str, Fix]:
     fewer = max(min(size, cpus) // 4, 1)
     detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}."
     detail += " Each job is too small to be worth sharing."
-    text = f"Use fewer threads, such as `torch.set_num_threads({fewer})` or `OMP_NUM_THREADS={fewer}`."
+    text = f"Use fewer threads, such as {' or '.join(reversed(ways_to_size(facts, [team], fewer)))}."
     text += f" `{'%%cputune' if facts.in_kernel else 'nbcpu tune'}` finds the best count."
     return detail, Fix(text, Settings(threads=fewer))
+
+
+RULE = Rule("high-sys", "much of the time goes to the operating system", Topic.SWITCHING, _in_profile)

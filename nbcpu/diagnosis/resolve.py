@@ -1,0 +1,54 @@
+"""Find the rules, run them, and keep each root cause without its symptoms. Runs in any process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+
+from nbcpu.diagnosis import rules
+from nbcpu.diagnosis.rule import Candidate, Rule
+from nbcpu.model.findings import Finding
+
+Ask = Callable[[Rule, Sequence[Candidate]], Iterable[Candidate | None]]
+
+
+@functools.cache
+def all_rules() -> tuple[Rule, ...]:
+    modules = (
+        importlib.import_module(f"{rules.__name__}.{file.name}") for file in pkgutil.iter_modules(rules.__path__)
+    )
+    return tuple(sorted((module.RULE for module in modules), key=lambda rule: (rule.topic, rule.code)))
+
+
+def resolve(found: list[Candidate], new: Candidate) -> list[Candidate]:
+    """`found` with one more candidate. Of two that explain each other, the earlier stays."""
+    if any(earlier.silences(new) for earlier in found):
+        return found
+    return [*(earlier for earlier in found if not new.silences(earlier)), new]
+
+
+def run_rules(ask: Ask) -> tuple[list[Finding], dict[str, Exception]]:
+    """The findings, costliest first, and the error of each rule that failed. Such a rule adds and silences nothing."""
+    found: list[Candidate] = []
+    errors = {}
+    for rule in all_rules():
+        try:
+            own = filter(None, ask(rule, found))
+            labelled = (dataclasses.replace(new, code=rule.code, topic=new.topic or rule.topic) for new in own)
+            found = functools.reduce(resolve, labelled, found)
+        except Exception as error:
+            errors[rule.code] = error
+    gists = {rule.code: rule.gist for rule in all_rules()}
+    found.sort(key=lambda candidate: (-(candidate.cost_s or 0.0), not candidate.problem))
+    return [_finding(candidate, gists[candidate.code]) for candidate in found], errors
+
+
+def _finding(found: Candidate, gist: str) -> Finding:
+    severity = "problem" if found.problem else "note"
+    finding = Finding(
+        found.code, found.cause, severity, found.headline, found.evidence, found.cost_s, found.fix, gist, ""
+    )
+    return finding.followed_by(found.detail)

@@ -1,0 +1,62 @@
+"""The contract for a file in `rules/`. Runs in any process."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbcpu.diagnosis.facts import Facts
+from nbcpu.model.findings import Fix
+from nbcpu.model.threads import ThreadReport
+
+
+class Topic(enum.IntEnum):
+    """What a finding is about. Rules run in this order, so each sees what the earlier topics have found."""
+
+    CONTENTION = enum.auto()  # threads want a CPU and do not get one
+    SWITCHING = enum.auto()  # threads keep sleeping and waking, as any contention makes them
+    WASTE = enum.auto()  # CPU time goes to something other than work
+    STALL = enum.auto()  # nothing runs
+    IDLENESS = enum.auto()  # why cores stood idle
+    REMARK = enum.auto()  # worth saying only when nothing else was found
+    SETUP = enum.auto()  # how the pools were loaded and set, which may be the cause of any of the above
+
+
+SYMPTOMS_OF_CONTENTION = (Topic.SWITCHING, Topic.IDLENESS, Topic.REMARK)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Candidate:
+    """A finding that is reported unless another explains it. In its texts, `backticks` mark code."""
+
+    problem: bool  # worth acting on; otherwise it is a note
+    headline: str  # one sentence: what happened
+    detail: str = ""  # the evidence in words
+    evidence: dict[str, Any]  # plain JSON values
+    cost_s: float | None = None  # CPU seconds wasted or left idle
+    fix: Fix
+    cause: str | None = None
+    explains: Collection[Topic | str | Candidate] = ()  # what it silences: by topic, by code, or one by one
+    topic: Topic | None = None  # if not its rule's
+    code: str = ""  # filled in from its rule
+
+    def silences(self, other: Candidate) -> bool:
+        return any(symptom in (other, other.code, other.topic) for symptom in self.explains)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Both functions are pure, and give any number of candidates. A None among those is passed over.
+
+    `in_profile` also gets the candidates that earlier rules have found and that nothing has explained so far.
+    `in_report` serves `%threads`, where nothing has run.
+    """
+
+    code: str
+    gist: str  # a few words for the verdict, as in "Found 1 problem: <gist>."
+    topic: Topic
+    in_profile: Callable[[Facts, Sequence[Candidate]], Iterable[Candidate | None]]
+    in_report: Callable[[ThreadReport], Iterable[Candidate | None]] = lambda report: ()
+    shortest_s: float = 0.2  # shares of a shorter run are mostly rounding, and too little is lost to matter

@@ -1,0 +1,1 @@
+"""One file for each finding, each with a `RULE`. Runs in any process."""

@@ -1,0 +1,60 @@
+"""cpu-quota: a container's limit stops the work. Runs in any process."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import Facts
+from nbcpu.diagnosis.pools import larger_than
+from nbcpu.diagnosis.rule import SYMPTOMS_OF_CONTENTION, Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import ThreadReport
+
+_THROTTLED = 0.1  # of the wall time; a pool that just fits its quota is throttled for about 1%
+_THROTTLED_PERIODS = 0.2  # of the quota's periods; fewer are one burst
+_LEAST_S = 0.1  # one period of the usual quota
+# Throttled in most periods while using so little of the quota: other processes have the rest.
+_MOST_PERIODS, _LITTLE_OF_QUOTA = 0.5, 0.6
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
+    quota, summary = facts.machine.quota, facts.summary
+    throttled_s, share = summary.throttled_s or 0.0, summary.throttled_share or 0.0
+    is_throttled = share >= _THROTTLED_PERIODS and throttled_s >= max(_THROTTLED * facts.wall_s, _LEAST_S)
+    if quota is None or not is_throttled or facts.cpu_s < _LEAST_S:
+        return
+    fit, running = max(math.floor(quota), 1), facts.most_at_once(facts.busy)
+    detail = (
+        f"{words.count(running, 'thread')} used {words.amount(facts.cpu_s / facts.wall_s)} cores, and stood "
+        f"throttled for {words.seconds(throttled_s)} in all."
+    )
+    fix = Fix("Raise the container's CPU limit; the work cannot go faster within it.")
+    if facts.cpu_s < _LITTLE_OF_QUOTA * quota * facts.wall_s and share > _MOST_PERIODS:
+        detail += " Other processes in the same cgroup used the rest of the quota."
+    elif running > fit:
+        text = f"Pools count the host's CPUs, not the quota. Use {words.count(fit, 'thread')}, or raise the limit."
+        fix = Fix(text, Settings(threads=fit))
+    source = facts.machine.quota_source
+    yield Candidate(
+        problem=True,
+        headline=f"A quota of {words.count(quota, 'CPU')} stopped the work in {words.percent(share)} of its periods.",
+        detail=detail,
+        evidence={"quota": quota, "source": source, "throttled_s": throttled_s, "throttled_share": share},
+        cost_s=throttled_s,
+        fix=fix,
+        explains=SYMPTOMS_OF_CONTENTION,
+    )
+
+
+def _in_report(report: ThreadReport) -> Iterator[Candidate]:
+    if quota := report.machine.quota:
+        limit, effect = f"the quota of {words.count(quota, 'CPU')}", "use it up early in each period, and then all stop"
+        if large := larger_than(report, math.ceil(quota), limit, effect, fit=max(math.floor(quota), 1)):
+            yield dataclasses.replace(large, explains=["oversubscription"])
+
+
+RULE = Rule("cpu-quota", "a CPU quota holds the work back", Topic.CONTENTION, _in_profile, _in_report)

@@ -1,0 +1,54 @@
+"""duplicate-runtime: one process has loaded several OpenMP runtimes. Runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import Facts
+from nbcpu.diagnosis.pools import openmp_runtimes
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Pool, ThreadReport
+from nbcpu.runtimes.registry import kind_named
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
+    runtimes = max((openmp_runtimes(facts.pools_of(pid)) for pid in facts.processes), key=len, default=[])
+    both_ran = len(facts.working_teams) > 1 and all(team.pool in runtimes for team in facts.working_teams)
+    queueing = (other.cost_s for other in found if other.code == "oversubscription" and other.problem)
+    return _candidates(runtimes, harm_s=next(queueing, None) if both_ran else None)
+
+
+def _in_report(report: ThreadReport) -> Iterator[Candidate]:
+    return _candidates(openmp_runtimes(report.pools), harm_s=None)
+
+
+def _candidates(runtimes: list[Pool], harm_s: float | None) -> Iterator[Candidate]:
+    """`harm_s` is what their workers cost by getting in each other's way."""
+    if len(runtimes) < 2:
+        return
+    names = words.listed(f"{pool.library} from {words.package(pool.path)}" for pool in runtimes)
+    detail = "Each has its own pool and settings."
+    fix = Fix("That is usual with wheels from PyPI, and harmless unless both work at once or threads are bound.")
+    if harm_s:
+        detail = f"{detail[:-1]}, and the idle workers of one took the CPUs that the other needed."
+        text = "Make them sleep with `OMP_WAIT_POLICY=PASSIVE`, or install builds that share one runtime."
+        fix = Fix(text, Settings(wait="passive"))
+    elif sum(kind_named(pool.library).aborts_if_duplicated for pool in runtimes) > 1:
+        detail += " LLVM's and Intel's abort the process with \"OMP: Error #15\" when a second copy starts."
+        fix = Fix("Install builds that share one runtime. `KMP_DUPLICATE_LIB_OK=TRUE` only turns the check off.")
+    yield Candidate(
+        problem=bool(harm_s),
+        headline=f"{len(runtimes)} OpenMP runtimes are loaded: {names}.",
+        detail=detail,
+        evidence={"paths": [pool.path for pool in runtimes], "pid": runtimes[0].pid},
+        cost_s=harm_s,
+        fix=fix,
+        explains=["oversubscription", "spin-wait"] if harm_s else (),
+    )
+
+
+_GIST = "two OpenMP runtimes get in each other's way"
+RULE = Rule("duplicate-runtime", _GIST, Topic.SETUP, _in_profile, _in_report, shortest_s=0)

@@ -1,0 +1,95 @@
+"""oversubscription: the workload's own threads queue for CPUs. Runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
+from nbcpu.diagnosis.pools import larger_than, ways_to_size
+from nbcpu.diagnosis.rule import SYMPTOMS_OF_CONTENTION, Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import ThreadReport
+
+_PROBLEM, _NOTE = 0.4, 0.2  # queueing over CPU time; three busy threads on two CPUs give 0.5
+_LEAST_S = 0.2  # processes that start together queue about this long
+_FULL = 0.85  # where queueing is unknown, only CPUs this full of our own threads show it
+_NAMED = 0.15  # of the worst process's queueing: one with less is left out of the message
+_NOTABLE_SPIN = 0.1  # of the CPU time: less is left out of the message
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
+    cpus, running = len(facts.allowed), facts.most_at_once(facts.busy)
+    if running <= cpus or (queued_s := _own_queueing(facts, running)) < max(_NOTE * facts.cpu_s, _LEAST_S):
+        return
+    measure = wait_of if facts.knows_queueing else cpu_of
+    by_process = {pid: measure(facts.threads_of(pid)) for pid in {thread.pid for thread in facts.busy}}
+    pids = sorted(pid for pid, seconds in by_process.items() if seconds >= _NAMED * max(by_process.values()))
+    mains = [max(facts.threads_of(pid), key=lambda thread: thread.cpu_s or 0.0) for pid in pids]
+    processes = max(facts.most_at_once(mains), 1)
+    callers = facts.most_at_once(thread for thread in facts.busy if not thread.is_worker and thread.pid in pids)
+    wait_s, spin_s = facts.summary.runqueue_wait_s, facts.summary.spin_s or 0.0
+    detail = _who_competed(facts, pids, callers)
+    if wait_s is not None:
+        detail += f" They queued for {words.seconds(wait_s)} and ran for {words.seconds(facts.cpu_s)}"
+        detail += f", of which {words.seconds(spin_s)} was spin." if spin_s > _NOTABLE_SPIN * facts.cpu_s else "."
+    pools, problem = len(facts.working_teams), queued_s >= _PROBLEM * facts.cpu_s
+    yield Candidate(
+        problem=problem,
+        headline=f"{running} threads competed for {words.count(cpus, 'CPU')}.",
+        detail=detail,
+        evidence={"threads": running, "cpus": cpus, "processes": processes, "pools": pools, "runqueue_wait_s": wait_s},
+        cost_s=min(queued_s, facts.cpu_s),
+        fix=_fix(facts, max(processes, callers)),
+        explains=SYMPTOMS_OF_CONTENTION if problem else (),
+    )
+
+
+def _in_report(report: ThreadReport) -> Iterator[Candidate | None]:
+    is_bound = any(pool.is_bound for pool in report.pools)  # then the main thread has only the first place
+    cpus = len(report.main_mask if report.main_mask and not is_bound else report.machine.allowed)
+    yield larger_than(report, cpus, f"the {words.count(cpus, 'CPU')} that it may use", "take turns", fit=cpus)
+
+
+def _own_queueing(facts: Facts, running: int) -> float:
+    """Time in the run queue that neither other processes nor the quota explain."""
+    cpus, wait_s = len(facts.allowed), facts.summary.runqueue_wait_s
+    if wait_s is None:
+        return facts.cpu_s if running >= 2 * cpus and facts.cpu_s > _FULL * cpus * facts.wall_s else 0.0
+    # While another process holds a CPU, all of our threads that share that CPU queue.
+    return wait_s - (facts.summary.throttled_s or 0.0) - facts.others_s(facts.allowed) * running / cpus
+
+
+def _who_competed(facts: Facts, pids: list[int], callers: int) -> str:
+    teams = facts.working_teams
+    if len(pids) > 1:
+        pools = f", with {words.count(len(teams), 'pool')} among them" if teams else ""
+        return f"They belong to {words.listed(map(facts.name_of, pids))}{pools}."
+    if not teams:
+        return f"They are threads of {facts.name_of(pids[0])}."
+    sizes = (
+        words.count(len(team.workers), f"{team.library} worker")
+        + (f" of {words.package(team.pool.path)}" if team.pool else "")
+        for team in teams
+    )
+    return f"They are {words.listed([words.count(callers, 'Python thread'), *sizes])}."
+
+
+def _fix(facts: Facts, callers: int) -> Fix:
+    cpus, teams = facts.whole_cpus, facts.working_teams
+    fewer = f"Run at most {cpus} at a time (`num_workers`, `n_jobs`, `max_workers`)."
+    if not teams:
+        return Fix(f"{fewer} More only take turns.")
+    passive = " ".join(sorted({"=".join(team.kind.passive) for team in teams if team.kind.passive}))
+    if passive and callers == 1 and len(teams) > 1 and all(len(team.workers) < cpus for team in teams):
+        text = f"Each pool spins on the CPUs that the next one needs. Start {facts.launch} with passive waiting"
+        return Fix(f"{text}: `{passive}`.", Settings(wait="passive"))
+    each = max(cpus // callers, 1)
+    text = f"Give each pool {words.count(each, 'thread')}: {', or '.join(ways_to_size(facts, teams, each))}."
+    return Fix(f"{text} {fewer}" if callers > cpus else text, Settings(threads=each))
+
+
+RULE = Rule(
+    "oversubscription", "more threads want to run than there are CPUs", Topic.CONTENTION, _in_profile, _in_report
+)

@@ -1,0 +1,169 @@
+"""single-core: one core works, and why the others do not. Runs in any process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.facts import GPU_BOUND, Facts, cpu_of, share_in
+from nbcpu.diagnosis.pools import controller_of, pool_at_work, pool_of_one, size_variable
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Origin, Pool, Thread
+from nbcpu.runtimes.known import torch
+from nbcpu.runtimes.traits import is_team
+
+_CORES_A_GPU = 1.5  # the thread that waits for a GPU, and its helpers
+_ONE_CORE = (0.6, 1.25)  # cores used: with fewer the code mostly waits, and with more a second thread works
+_ONE_THREAD = 0.8  # of the CPU time: with less, threads take turns
+_IN_PYTHON = 0.5  # of that thread's work
+# Pools of one matter where their callers each work this long, and together for these shares of the CPU and wall time.
+_CALLER_S, _CALLERS_CPU, _CALLERS_WALL = 0.2, 0.5, 0.3
+_SPARE_CORE = 0.6  # so much of another core must have been idle for a second thread to help
+_SPARE_FOR_EACH = 0.75  # and so much for each, where several processes work
+_LEAST_IDLE_S = 0.3  # less is not worth a change
+_KEPT_BUSY = 0.8  # of a small pool's threads, with as much again left idle
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
+    cores, gpus = facts.cpu_s / facts.wall_s, sum(gpu.ours is not False for gpu in facts.profile.gpus)
+    busiest = max(facts.busy, key=lambda thread: thread.cpu_s or 0.0, default=None)
+    if (facts.gpu_share or 0.0) >= GPU_BOUND and cores < _CORES_A_GPU * gpus:
+        yield _gpu_bound(facts)
+    elif busiest is None:
+        return
+    elif candidate := _pools_of_one(facts):
+        yield candidate
+    elif not (_ONE_CORE[0] <= cores <= _ONE_CORE[1] and (busiest.cpu_s or 0.0) >= _ONE_THREAD * facts.cpu_s):
+        yield _small_pool(facts)
+    elif facts.capacity > 1:
+        yield _serial(facts, busiest)
+
+
+def _pools_of_one(facts: Facts) -> Candidate | None:
+    callers = [
+        each for each in facts.busy if (each.cpu_s or 0.0) >= _CALLER_S and not torch.is_loader_worker(each.name)
+    ]
+    pairs = [(thread, pool) for thread in callers if (pool := pool_of_one(facts, thread))]
+    threads = [thread for thread, _ in pairs]
+    if not pairs or cpu_of(threads) < max(_CALLERS_CPU * facts.cpu_s, _CALLERS_WALL * facts.wall_s):
+        return None
+    pool, running = pairs[0][1], max(facts.most_at_once(threads), 1)
+    active_s, source = max(facts.active_s(threads), facts.stretch_s), pool.size_source
+    # Libraries leave a core's second thread idle on purpose, and so does one process for each core.
+    cores = len(facts.machine.allowed_physical if running > 1 or source.origin is Origin.DEFAULT else facts.allowed)
+    spare = max(min(min(facts.capacity, cores) - running, facts.idle_s() / active_s), 0.0)
+    if running > 1 and spare < _SPARE_FOR_EACH * running:
+        return None  # the work is shared among processes, as it should be
+    kind = controller_of(facts, pool)
+    library = kind.library if kind is torch.Torch else pool.library
+    names = words.listed(facts.name_of(thread.pid) for thread in threads)
+    who = "Only one core worked" if running == 1 else f"One core each worked for {names}"
+    detail = f"Its size: {words.source(source)}."
+    if source.variables == {"OMP_NUM_THREADS": "1"} and any(each.rank is not None for each in facts.profile.processes):
+        detail += " torchrun sets that for every rank, unless you set it yourself."
+    fix = Fix("No other core was free, within the mask and the quota, so a larger pool would not help now.")
+    cost_s = 0.0
+    if spare >= _SPARE_CORE:
+        detail += f" Meanwhile {words.amount(spare)} of {words.count(facts.capacity, 'allowed CPU')} stood idle."
+        fix, cost_s = _grow_pool(facts, pool, threads, running), spare * active_s
+    return Candidate(
+        problem=cost_s >= _LEAST_IDLE_S,
+        cause="pool-size",
+        headline=f"{who}, because the pool of {library} has one thread.",
+        detail=detail,
+        evidence={"library": library, "threads": 1, "source": source.text, "processes": running, "idle_cores": spare},
+        cost_s=cost_s,
+        fix=fix,
+        topic=Topic.IDLENESS if cost_s >= _LEAST_IDLE_S else Topic.REMARK,
+    )
+
+
+def _grow_pool(facts: Facts, pool: Pool, threads: list[Thread], running: int) -> Fix:
+    kind, source = controller_of(facts, pool), pool.size_source
+    variable = source.variable or size_variable([kind])
+    if source.origin is Origin.LIMIT:
+        text = f"Start {facts.launch} without `{variable}`: it caps every team, whatever `get_num_threads()` says."
+        return Fix(text, Settings(env={variable: None}))
+    each = max(math.floor(min(facts.capacity, len(facts.machine.allowed_physical)) / running), 2)
+    call = (kind.resize_code or ("%threads {}" if facts.in_kernel and kind.settable else "")).format(each)
+    text = f"Start {facts.launch} with `{variable}={each}`" + (f", or run `{call}`." if call else ".")
+    if source.origin is Origin.CALL and call:  # that call would override the variable again
+        text = f"Change the call that set it, or run `{call}`."
+    pinned = any(len(thread.affinity or facts.allowed) < each for thread in threads)
+    return Fix(text, Settings(threads=each, affinity="all" if pinned else None))
+
+
+def _small_pool(facts: Facts) -> Candidate | None:
+    """A pool of several threads that is kept busy, on a machine with room for twice as many."""
+    cores = math.floor(min(facts.capacity, len(facts.machine.allowed_physical)))
+    if len(facts.working_teams) != 1 or (pool := facts.working_teams[0].pool) is None:
+        return None
+    size, source = len(facts.working_teams[0].workers) + 1, pool.size_source
+    is_busy = (facts.summary.work_s or 0.0) >= _KEPT_BUSY * size * facts.wall_s
+    if not is_busy or 2 * size > cores or facts.idle_s() < _KEPT_BUSY * facts.cpu_s:
+        return None
+    return Candidate(
+        problem=False,
+        cause="pool-size",
+        headline=f"The pool of {pool.library} kept its {size} threads busy, on {cores} cores.",
+        detail=f"Its size: {words.source(source)}.",
+        evidence={"library": pool.library, "threads": size, "source": source.text, "idle_cores": cores - size},
+        cost_s=(cores - size) * facts.wall_s,
+        fix=Fix(f"If the other cores are yours to use, try {cores} threads.", Settings(threads=cores)),
+    )
+
+
+def _serial(facts: Facts, thread: Thread) -> Candidate:
+    python = share_in(thread, f"python|{torch.DISPATCH}")
+    library = max(thread.libraries, key=thread.libraries.__getitem__, default=None)
+    runs_the_cell = thread.pid == facts.root and thread.owner == "main"
+    line = max(facts.profile.lines if runs_the_cell else (), key=lambda line: line.wall_s, default=None)
+    detail = f"Most of the time is in {words.line_and_frame(line)}." if line else ""
+    estimated = "" if facts.profile.sources == "perf" else "an estimated "
+    pool = pool_at_work(facts, thread)
+    cause, fix = "serial", _serial_fix(facts, thread, pool)
+    if python >= _IN_PYTHON or library == "python":
+        headline = f"One core worked, {estimated}{words.percent(python)} of it in the Python interpreter."
+        cause = "python"
+        fix = Fix("More threads will not help. Work on whole arrays or larger batches, or use several processes.")
+    elif library is None:
+        headline = "One core worked; whether in Python or in native code could not be seen."
+    elif pool:
+        headline = f"One core worked, although the pool of {pool.library} has {pool.threads or 'more'} threads."
+        detail = f"These operations are too small to share, or have no parallel version. {detail}".strip()
+    else:
+        share = words.percent(thread.libraries[library], sum(thread.libraries.values()))
+        headline = f"One core worked, in code that uses no pool ({estimated}{share} in {library})."
+    evidence = {"library": library, "python_share": python if library else None, "line": line.line if line else None}
+    return Candidate(
+        problem=False, cause=cause, headline=headline, detail=detail, evidence=evidence, cost_s=facts.idle_s(), fix=fix
+    )
+
+
+def _serial_fix(facts: Facts, thread: Thread, at_work: Pool | None) -> Fix:
+    small = [pool for pool in facts.pools_of(thread.pid) if pool.threads == 1 and is_team(pool.owner) and pool.settable]
+    if small and not at_work:  # an extension may use OpenMP without showing it
+        text = f"If that code uses {small[0].library}, its pool of one thread is the limit."
+        return Fix(text, Settings(threads=max(facts.whole_cpus, 2)))
+    return Fix("More threads in the pools will not help. Split the work yourself, over threads or processes.")
+
+
+def _gpu_bound(facts: Facts) -> Candidate:
+    wait_s = facts.summary.gpu_wait_s
+    waited = words.percent(wait_s or 0.0, facts.cpu_s)
+    return Candidate(
+        problem=False,
+        cause="gpu",
+        headline=f"The GPU is the limit: it was busy {words.percent(facts.gpu_share or 0.0)} of the time.",
+        detail=f"{waited} of the CPU time only waited for it, since CUDA spins by default." if wait_s else "",
+        evidence={"gpu_share": facts.gpu_share, "gpu_wait_s": wait_s},
+        cost_s=wait_s or 0.0,
+        fix=Fix("More CPU threads will not help. To free the core, wait on a `torch.cuda.Event(blocking=True)`."),
+        topic=Topic.IDLENESS,
+    )
+
+
+RULE = Rule("single-core", "cores idle for want of threads", Topic.REMARK, _in_profile)
