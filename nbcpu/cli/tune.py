@@ -21,12 +21,15 @@ def run(flags: Flags, argv: list[str]) -> int:
     output = check_writable(flags.get("-o"), (".json",)) if "-o" in flags else None
 
     def follow(progress: Progress) -> None:
+        if progress.notice and (progress.warns or not quiet):
+            console.progress("")
+            console.say(progress.notice)
         if not quiet:
             console.progress(progress_label(progress.message, progress.left_s))
 
     cancel = threading.Event()
     with Signals(KEYBOARD | ENDING, on_arrival=cancel.set), console.showing_progress():
-        result = tune_command(argv, request, on_progress=follow, cancel=cancel)
+        result = tune_command(argv, request, allow_writes="--allow-writes" in flags, on_progress=follow, cancel=cancel)
     record = result._record
     try:
         if not quiet:

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from nbcpu.cells import Ending
 from nbcpu.model.errors import BadValueError
-from nbcpu.notebook.cell import Ending, UserCell
+from nbcpu.notebook.cell import UserCell
 from nbcpu.notebook.flags import read_line
 from nbcpu.notebook.tracebacks import fail_cell
 from nbcpu.views.words import clean_lines

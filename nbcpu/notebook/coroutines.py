@@ -6,8 +6,6 @@ from collections.abc import Callable, Coroutine, Generator
 from types import coroutine
 from typing import Any, cast
 
-from nbcpu.cells import run_to_end as run_to_end  # MOVED
-
 
 @coroutine
 def follow(step: Coroutine[Any, Any, Any], suspended_at: Callable[[int], None]) -> Generator[Any, Any, Any]:

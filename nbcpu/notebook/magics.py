@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 from IPython.core.magic import needs_local_scope, no_var_expand
 
+from nbcpu.cells import Ending, run_to_end
 from nbcpu.model.errors import NbcpuError
 from nbcpu.notebook import profiling
 from nbcpu.notebook.call import Call, reason_for
-from nbcpu.notebook.cell import Ending
-from nbcpu.notebook.coroutines import run_to_end
 from nbcpu.notebook.help import help_page
 from nbcpu.views.words import clean_lines
 

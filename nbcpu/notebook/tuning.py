@@ -6,7 +6,7 @@ import contextlib
 import sys
 
 from nbcpu.api.flags import request_from
-from nbcpu.api.rerun import CancelledError, CellCopy, Progress
+from nbcpu.api.rerun import CancelledError, Progress
 from nbcpu.notebook.call import Call
 from nbcpu.notebook.showing import print_text, publish_live, publish_still, view_mode
 from nbcpu.views.html import static_bundle
@@ -29,13 +29,15 @@ async def perform(call: Call) -> None:
             publish_live(panel)
 
     def follow(progress: Progress) -> None:
+        if progress.notice and not panel:  # a panel shows it itself
+            (call.warn if progress.warns else call.tell)(progress.notice)
         with call.warning_on_error("the progress could not be drawn"):
             if panel:
                 panel.follow(progress)
             elif mode == "terminal":
                 _show_in_terminal(progress_label(progress.message, progress.left_s))
 
-    copy = CellCopy(cell.source, cell.python, cell.namespace, allow_writes="--allow-writes" in call.flags)
+    copy = cell.copy(allow_writes="--allow-writes" in call.flags)
     try:
         with contextlib.closing(copy):
             tuning = copy.tune(request, on_progress=follow)

@@ -187,23 +187,3 @@ def _finding(finding: Finding) -> str:
     evidence = [f"{finding.severity}: {finding_name(finding)}", evidence_label(finding.evidence, finding.cost_s)]
     footer = paragraph(" · ".join(filter(None, evidence)), "dim")
     return _card(finding.severity, f"<p><b>{prose(finding.headline)}</b>{prose(rest)}</p>{fix}{footer}")
-
-
-def verdict_html(profile: Profile) -> str:  # MOVED to sections()[Slot.OPENING]
-    return _html_of(*layout_of(profile)[Slot.OPENING])
-
-
-def pool_use_html(profile: Profile) -> str:  # MOVED to sections()[Slot.OPENING]
-    return _html_of(*layout_of(profile, lead_with_threads=True)[Slot.OPENING][:2])
-
-
-def details_html(profile: Profile, lead: bool) -> str:  # MOVED to sections()[Slot.DETAILS]
-    return _html_of(*layout_of(profile, lead_with_threads=lead)[Slot.DETAILS][:-1])
-
-
-def notices_html(notices: tuple[str, ...]) -> str:  # MOVED to sections()[Slot.DETAILS]
-    return _html_of(layout.Notices(notices))
-
-
-def tuning_verdict_html(tuning: Tuning) -> str:  # MOVED to sections()[Slot.OPENING]
-    return _html_of(*layout_of(tuning)[Slot.OPENING])

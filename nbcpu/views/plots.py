@@ -131,10 +131,3 @@ def _band(scene: Scene, band: Band, columns: int) -> Payload:
         # A character a cell, from "(" on: gzip packs that far better than it does base64.
         "layers": [layer.point(_CHARACTERS).tobytes().decode("ascii") for layer in layers],
     }
-
-
-def comparison_html(record: Tuning, inline: bool = False) -> str:  # MOVED to html.sections()[Slot.COMPARISON]
-    from nbcpu.views import html as views
-    from nbcpu.views.layout import Slot
-
-    return views.sections(record, inline=inline)[Slot.COMPARISON]

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -51,9 +52,32 @@ def test_it_fills_parameters_applies_settings_and_saves(tmp_path):
 def test_bad_input_gets_one_line(tmp_path, words, cause):
     done = tune(tmp_path, *words)
     assert done.returncode != 0
-    assert cause in done.stderr
-    assert done.stderr.count("\n") == 1
+    *before, error = done.stderr.splitlines()
+    assert cause in error
+    assert [line for line in before if "will run at most" not in line] == []
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "warned"),
+    [
+        ([], True, True),
+        (["--quiet"], True, True),
+        (["--allow-writes"], True, False),
+        (["--allow-writes", "--quiet"], False, False),
+    ],
+)
+def test_it_says_how_often_it_may_run_before_it_does_and_then_runs_unguarded(tmp_path, flags, said, warned):
+    (tmp_path / "log").write_text("mine\n")
+    script = "test -e told || cp stderr told; echo ran >> log"
+    with open(tmp_path / "stderr", "w") as stderr:
+        command = [*TUNE, *flags, "--threads", "1", "--budget", "2", "--", "sh", "-c", script]
+        subprocess.run(command, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=stderr, check=True)
+    told, runs = (tmp_path / "told").read_text(), (tmp_path / "log").read_text().count("ran")
+    most = re.search(r"will run at most (\d+) times", told)
+    assert (bool(most), "Nothing guards" in told) == (said, warned)
+    assert runs > 1
+    assert not said or runs <= int(most[1])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

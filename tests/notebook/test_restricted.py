@@ -37,7 +37,7 @@ def profile_of_work(kernel, flags=""):
     """The profile of a busy cell and the HTML of its live view, once value, totals and plots are seen to be right."""
     run = kernel.run(f"%%cpuprofile -o p {flags}\n{BURN}\nprint(6 * 7)")
     profile, shown = kernel.value("p.to_dict()"), kernel.view(run).html
-    assert (run.stdout, run.stderr) == ("42\n", "")
+    assert [line for line in (run.stdout + run.stderr).splitlines() if "will run once" not in line] == ["42"]
     assert profile["summary"]["cpu_s"] == pytest.approx(0.3, abs=0.08)
     assert "<iframe" in shown
     assert "image/png" in run.displays[-1]
@@ -140,7 +140,7 @@ def test_psutil_gives_cores_threads_and_pools_and_says_what_it_cannot_know(with_
         assert max(profile["threads"], key=lambda thread: thread["cpu_s"])["owner"] == "main"
         assert "openblas" in [pool["library"] for pool in profile["pools"]]
         assert profile["summary"]["spin_s"] is profile["summary"]["runqueue_wait_s"] is None
-        assert "spin cannot be told from work here" in shown
+        assert '<b>unknown</b> <span class="dim">wasted in spin' in shown
         assert "Only psutil" in shown
     assert "Only psutil" in with_psutil.run("%threads").text
 
