@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.notebook.jupyter import expect_plots, press, serve, slide_to_one
 
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a pool needs two CPUs to spin")
+pytestmark = [pytest.mark.live, pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a pool needs two CPUs")]
 
 SET_UP = """%load_ext nbcpu
 import os, time, torch
@@ -18,7 +18,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 model(torch.randn(8, 1024)).sum().backward()
 steps, kernel_pid = 0, os.getpid()"""
 STEP_AND_SLEEP = """%%cpuprofile
-for _ in range(150):
+for _ in range(80):
     optimizer.step()
     steps += 1
     time.sleep(0.01)"""
@@ -50,6 +50,7 @@ def cpu_seconds(row):
 
 
 @pytest.mark.parametrize("front_end", ["lab", "notebook"])
+@pytest.mark.cpu
 def test_a_cell_is_plotted_and_rerun_under_other_settings(server, front_end):
     pytest.importorskip("torch")
     with server.open([SET_UP, STEP_AND_SLEEP, STATE, STATE], front_end=front_end) as notebook:
@@ -79,6 +80,7 @@ def test_a_cell_is_plotted_and_rerun_under_other_settings(server, front_end):
         assert (notebook.errors, notebook.outside) == ([], [])
 
 
+@pytest.mark.cpu
 def test_cancel_tune_and_apply(server):
     set_up = (
         "%load_ext nbcpu\nimport os, time, numpy, threadpoolctl\na, kernel_pid = numpy.ones((300, 300)), os.getpid()"

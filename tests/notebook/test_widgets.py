@@ -4,6 +4,10 @@ import os
 
 import pytest
 
+from tests.kernel import Kernel
+
+pytestmark = pytest.mark.live
+
 ALLOWED = sorted(os.sched_getaffinity(0))
 POOL_SIZE = "[pool['num_threads'] for pool in __import__('threadpoolctl').threadpool_info()][0]"
 # Quick in the kernel; in any other process it leaves its pid in a new file, and waits.
@@ -43,6 +47,7 @@ def test_a_rerun_adds_a_baseline_and_a_run_on_a_copy(kernel):
     assert "Run 1: passive" not in view.html
 
 
+@pytest.mark.cpu
 def test_a_baseline_far_from_the_first_run_is_pointed_out(kernel):
     kernel.run("pauses = [0.8]")
     view = profiled(kernel, "while pauses: time.sleep(pauses.pop())")
@@ -54,6 +59,7 @@ def test_a_baseline_far_from_the_first_run_is_pointed_out(kernel):
 
 
 @two_cpus
+@pytest.mark.cpu
 def test_try_it_reruns_with_the_fix(own_kernel):
     own_kernel.run("import numpy\na = numpy.ones((300, 300))")
     view = profiled(own_kernel, "for _ in range(25):\n    a @ a\n    time.sleep(0.04)")
@@ -111,12 +117,25 @@ def test_an_input_that_cannot_be_copied_offers_a_run_in_place(kernel):
 
 def test_writes_wait_to_be_allowed(kernel, tmp_path):
     view = profiled(kernel, "with open('model.pt', 'w') as file: file.write(str(os.getpid()))")
+    assert "Re-run runs a copy of this cell at most twice" in view.html
     view.click("Re-run")
     kernel.until(lambda: view.find("Allow writes"))
     assert (tmp_path / "model.pt").read_text() == str(kernel.pid)
     view.click("Allow writes")
     assert runs(view) == ["First run", "Baseline"]
     assert (tmp_path / "model.pt").read_text() != str(kernel.pid)
+
+
+def test_under_the_best_effort_guard_a_program_needs_a_click(tmp_path):
+    with Kernel({"NBCPU_SOURCES": "psutil"}, cwd=tmp_path) as kernel:
+        view = kernel.view(kernel.run("%%cpuprofile\n!echo >> log"))
+        view.click("Re-run")
+        view.wait_for("starts other programs")
+        assert (tmp_path / "log").read_text() == "\n"
+        view.click("Run anyway")
+        assert runs(view) == ["First run", "Baseline"]
+        assert "only partly guarded" in view.html
+        assert (tmp_path / "log").read_text() == "\n\n"
 
 
 def test_a_bad_affinity_is_explained(kernel):
@@ -164,6 +183,7 @@ def test_cputune_shows_rows_then_a_recipe_and_installs_a_kernel(kernel, tmp_path
     view = kernel.view(run)
     kernel.until(lambda: "pause=0.01" in view.html and " s left" in view.html)
     assert not view.find("Cancel")
+    assert "The cell will run at most" in view.html
     assert "pause=0.01" in kernel.finish(run).displays[-1]["text/plain"]
     assert kernel.value("[t.improved, t.recipe.params, pause]") == [True, {"pause": 0.01}, 0.15]
     view.click("Apply best")
