@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from nbcpu.diagnosis.resolve import all_rules
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,6 +35,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_finding_has_an_entry():
-    source = "".join(path.read_text() for path in (ROOT / "nbcpu/diagnosis").glob("*.py"))
-    codes = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    codes = {rule.code for rule in all_rules()}
     assert codes == set(re.findall(r"(?m)^## (.*)", (ROOT / "docs/findings.md").read_text()))

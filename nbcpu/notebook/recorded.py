@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from nbcpu.api.profiling import Cell, Profile, Recording
 from nbcpu.api.threads import limited
+from nbcpu.cells import Ending
 from nbcpu.model.settings import Settings
-from nbcpu.notebook.cell import Ending, UserCell
+from nbcpu.notebook.cell import UserCell
 from nbcpu.notebook.interrupts import InterruptHold
 
 
