@@ -17,7 +17,7 @@ SMALLER = {
     "tour": {"range(3)": "range(1)", "range(150)": "range(80)", "range(30)": "range(15)"},
     "1-sleeping-server": {"range(40)": "range(15)"},
     "2-half-the-time-in-sys": {"batches(400)": "batches(200)", "--threads 1,2,4,8,16": "--threads 1,2"},
-    "3-private-training": {"STEPS = 300": "STEPS = 40", "in loader:": "in itertools.islice(loader, 700):"},
+    "3-private-training": {"STEPS = 300": "STEPS = 40", "--jobs 4": "--jobs 2", "loader, 100)": "loader, 50)"},
     "4-half-the-machine": {},
     "5-only-one-core": {},
 }
@@ -91,7 +91,7 @@ def test_private_training():
         == 6
     )
     assert together["improved"]
-    assert len(together["recipe"]["jobs"]) == 4
+    assert len(together["recipe"]["jobs"]) == 2
 
 
 @pytest.mark.cpu

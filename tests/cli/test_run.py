@@ -195,7 +195,7 @@ def test_a_command_that_cannot_start_gets_one_line(tmp_path, command, status, re
 
 def test_only_thread_variables_are_saved(tmp_path):
     env = {"OMP_NUM_THREADS": "3", "API_TOKEN": "hunter2"}
-    nbcpu("run", "-o", tmp_path / "p.nbcpu", "--", "sleep", "0.3", env=env)
+    nbcpu("run", "--env", "PASSWORD=hunter2", "-o", tmp_path / "p.nbcpu", "--", "sleep", "0.3", env=env)
     record = load_profile(tmp_path / "p.nbcpu")
     assert record.processes[0].env == {"OMP_NUM_THREADS": "3"}
     assert "hunter2" not in repr(record)
