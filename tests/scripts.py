@@ -54,15 +54,22 @@ def evaluate(code, env=None, prefix=(), timeout=120):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def profiles(setup, runs, env=None, prefix=()):
+    """One process's profiles of (block, source) pairs, with the operating system's own account under "os_s".
+
+    A source of None leaves NBCPU_SOURCES as it is. What comes before a line "---" in a block is not profiled.
+    """
+    code = f"{textwrap.dedent(setup)}\ntime.sleep(0.3)\nresult = []\n"
+    for block, source in runs:
+        before, _, block = textwrap.dedent(block).strip().rpartition("\n---\n")
+        code += f"{before}\nos.environ['NBCPU_SOURCES'] = {source!r}\n" if source else f"{before}\n"
+        code += f"with nbcpu.profile() as p:\n    os_s = os_account()\n{textwrap.indent(block, '    ')}\n"
+        code += "    os_s = os_account() - os_s\nresult.append(p.to_dict() | {'os_s': os_s})\n"
+    return evaluate(code, env, prefix)
+
+
 def profile(setup, block, env=None, prefix=()):
-    """The block's profile, with the operating system's own account of it under "os_s"."""
-    body = textwrap.indent(textwrap.dedent(block).strip(), "    ")
-    return evaluate(
-        f"{textwrap.dedent(setup)}\ntime.sleep(0.3)\nwith nbcpu.profile() as p:\n    os_s = os_account()\n{body}\n"
-        "    os_s = os_account() - os_s\nresult = p.to_dict() | {'os_s': os_s}",
-        env,
-        prefix,
-    )
+    return profiles(setup, [(block, None)], env, prefix)[0]
 
 
 def labels(result, severity="problem"):

@@ -1,12 +1,14 @@
-"""Profiles of machines that we do not have, built by feeding the real ledger."""
+"""Profiles of machines that we do not have, built by feeding the real builder."""
 
 import dataclasses
 from dataclasses import dataclass
 
 from nbcpu.model.machine import Cpu, Machine
+from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Pool, Process
-from nbcpu.recording.ledger import Ledger
-from nbcpu.recording.window import Span, Task, Usage, Window
+from nbcpu.recording.builder.builder import replay
+from nbcpu.recording.events import Finished, Span, Started, Target, ThreadSeen, Usage, Window
+from nbcpu.system.process import Visibility
 
 GOMP = "/site-packages/torch/lib/libgomp.so.1"
 
@@ -42,18 +44,22 @@ def team(size, cpus, pid=1, main=None, **shares):
     return [Steady(pid, "main", cpus[0], cpus, **(main or shares)), *workers]
 
 
-def windows(machine, threads, seconds, others=0.0, window_s=0.1):
-    tasks = [
-        Task(
-            thread.pid,
-            1000 + index,
-            "python",
-            thread.owner,
-            thread.runtime if thread.owner == "openmp" else None,
-            mask=thread.mask,
-        )
-        for index, thread in enumerate(threads)
+PERF = Visibility(threads=True, run_queue=True, tick_s=0.0)
+
+
+def started(machine, source="perf", sees=PERF, **target):
+    """Of a cell that thread 1000 of process 1 runs, from time 0."""
+    return Started(Target(1, machine, **{"tid": 1000} | target), 0.0, 0.0, source, sees)
+
+
+def births(threads):
+    return [
+        ThreadSeen(key, t.pid, 999 + key, "python", t.owner, t.runtime if t.owner == "openmp" else None, mask=t.mask)
+        for key, t in enumerate(threads, 1)
     ]
+
+
+def windows(machine, threads, seconds, others=0.0, window_s=0.1):
     busy = {place.cpu: others * window_s for place in machine.cpus}
     for thread in threads:
         busy[thread.cpu] += (thread.work + thread.spin + thread.system) * window_s
@@ -61,32 +67,28 @@ def windows(machine, threads, seconds, others=0.0, window_s=0.1):
         start, end = index * window_s, (index + 1) * window_s
         usages = [
             Usage(
-                task,
-                [
-                    Span(
-                        start, end, thread.cpu, thread.work * window_s, thread.spin * window_s, thread.system * window_s
-                    )
-                ],
-                wait_s=thread.wait * window_s,
-                page_faults=round(thread.faults * window_s),
-                switches=round(thread.switches * window_s),
-                work_by_library={thread.library: thread.work * window_s},
+                key,
+                [Span(start, end, t.cpu, t.work * window_s, t.spin * window_s, t.system * window_s)],
+                measured=True,
+                wait_s=t.wait * window_s,
+                page_faults=round(t.faults * window_s),
+                switches=round(t.switches * window_s),
+                work_by_library={t.library: t.work * window_s},
             )
-            for task, thread in zip(tasks, threads, strict=True)
-            if thread.work + thread.spin + thread.system
+            for key, t in enumerate(threads, 1)
+            if t.work + t.spin + t.system
         ]
-        yield Window(start, end, usages, [] if index else tasks, busy, samples=window_s / 0.01, gap_s=0.01)
+        yield Window(start, end, usages, busy, tuple(start + (n + 0.5) / 100 for n in range(round(window_s * 100))))
 
 
 def simulate(machine, threads, seconds=2.0, others=0.0, env=None, size_from="default", ranks=False, **summary):
-    ledger = Ledger(machine, 1, 0.0, 0.01)
-    for window in windows(machine, threads, seconds, others):
-        ledger.add(window)
-    record, pids = ledger.profile(seconds, 0.0), sorted({thread.pid for thread in threads})
+    stream = started(machine), *births(threads), *windows(machine, threads, seconds, others), Finished(wall_s=seconds)
+    record, pids = replay(stream), sorted({thread.pid for thread in threads})
     sizes = {pid: sum(thread.pid == pid for thread in threads) for pid in pids}
     return dataclasses.replace(
         record,
-        summary=dataclasses.replace(record.summary, spin_method="measured", **summary),
+        summary=dataclasses.replace(record.summary, **summary),
+        settings=Settings(),
         processes=tuple(Process("big", pid, None, f"job {pid}", pid if ranks else None, env=env or {}) for pid in pids),
         pools=tuple(
             Pool("big", pid, "libgomp", "openmp", GOMP, None, sizes[pid], "default", 10, "none", {"threads": size_from})

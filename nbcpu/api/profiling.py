@@ -1,9 +1,8 @@
-"""Profile a block of code, a command or a process."""
+"""Profile a block of code, a command or a process. Runs in the user's process."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import linecache
 import os
 import shlex
@@ -23,11 +22,12 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings, parse_interval
 from nbcpu.model.threads import Pool, Thread
-from nbcpu.recording import marks
-from nbcpu.recording.recorder import Cell, Recorder, shutdown
-from nbcpu.recording.watch import watch
-from nbcpu.recording.window import clock
-from nbcpu.runtimes.variables import apply_environment, environment_for
+from nbcpu.recording.client import marks
+from nbcpu.recording.client.recorder import Cell, Recorder, shutdown
+from nbcpu.recording.events import clock
+from nbcpu.recording.sampler.watch import Ending, watch
+from nbcpu.runtimes.environment import apply_environment
+from nbcpu.runtimes.variables import environment_for
 from nbcpu.system.affinity import resolve
 from nbcpu.system.describe import describe_machine
 
@@ -75,16 +75,8 @@ class Recording:
         self.recorder = Recorder(interval_s, cell, kind)
         self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
 
-    def stop(self, outcome: str = "ok") -> Profile:
-        return _diagnosed(self.recorder.stop(outcome))
-
-
-def _diagnosed(record: records.Profile) -> Profile:
-    try:
-        return Profile(diagnose(record))
-    except Exception as error:  # a fault of ours must not cost the user the recording
-        notice = f"No diagnosis was made, because of a fault in nbcpu: {error!r}. Please report it with the profile."
-        return Profile(dataclasses.replace(record, notices=(*record.notices, notice)))
+    def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
+        return Profile(diagnose(self.recorder.stop(outcome, notices)))
 
 
 class _Block:
@@ -158,6 +150,7 @@ def run_command(
     settings: Settings,
     interval_s: float,
     should_stop: Callable[[], bool],
+    ending: Ending | None = None,
 ) -> Profile:
     cpus = resolve(settings.affinity, describe_machine()) if settings.affinity else None
     env = apply_environment(os.environ, environment_for(settings))
@@ -168,13 +161,12 @@ def run_command(
         interval_s=interval_s,
         should_stop=should_stop,
         launch=lambda: launch_with(env, cpus),
+        cpus=cpus,
+        ending=ending,
     )
-    if cpus:  # as under taskset: the other CPUs were not the command's to use
-        record = dataclasses.replace(record, machine=dataclasses.replace(record.machine, allowed=cpus))
-    return _diagnosed(record)
+    return Profile(diagnose(record))
 
 
-def attach(pid: int, interval_s: float, should_stop: Callable[[], bool]) -> Profile:
-    record = watch(pid, kind="process", title="", interval_s=interval_s, should_stop=should_stop)
-    name = record.processes[0].name if record.processes else "process"
-    return _diagnosed(dataclasses.replace(record, title=f"{name} ({pid})"))
+def attach(pid: int, interval_s: float, should_stop: Callable[[], bool], ending: Ending | None = None) -> Profile:
+    record = watch(pid, kind="process", title=None, interval_s=interval_s, should_stop=should_stop, ending=ending)
+    return Profile(diagnose(record))

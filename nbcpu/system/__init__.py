@@ -1,7 +1,8 @@
 """The operating system, behind one interface. Runs in any process.
 
-`current_system()` gives the `System`, whose contract is in `interface.py`. `linux/` and `portable/` implement it,
-and nothing outside this package imports them. `affinity.py`, `describe.py` and `helpers.py` build on it.
+`current_system()` gives the `System`, whose contract is in `interface.py` and `process.py`. `linux/` and
+`portable/` implement it, and nothing outside this package imports them.
+`affinity.py`, `describe.py` and `helpers.py` build on it.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ import sys
 
 from nbcpu.model.errors import BadValueError
 from nbcpu.system.interface import System
+from nbcpu.system.linux.system import LinuxSystem, ProcfsSystem
+from nbcpu.system.portable.system import PortableSystem
 
 __all__ = ["System", "current_system"]
 
@@ -26,10 +29,6 @@ def current_system(source: str | None = None) -> System:
 
 @functools.cache
 def _open(source: str) -> System:
-    if sys.platform != "linux":
-        from nbcpu.system.portable.system import PortableSystem
-
+    if sys.platform != "linux" or not hasattr(os, "sched_getaffinity"):
         return PortableSystem()
-    from nbcpu.system.linux.system import LinuxSystem, ProcfsSystem
-
     return ProcfsSystem(source) if source != "psutil" and os.path.exists("/proc/self/stat") else LinuxSystem()

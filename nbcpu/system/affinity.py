@@ -16,12 +16,6 @@ from nbcpu.model.machine import Machine
 from nbcpu.model.settings import parse_affinity
 from nbcpu.system import current_system
 
-PER_THREAD = hasattr(os, "sched_getaffinity")  # MOVED: current_system().per_thread_affinity
-
-
-def mask_of(tid: int) -> Cpus | None:  # MOVED: current_system().affinity
-    return current_system().affinity(tid)
-
 
 def thread_masks(pid: int | None = None) -> dict[int, Cpus]:
     """By thread id. Where the system has one mask for a process, that is under the process's id."""

@@ -33,7 +33,7 @@ def describe_machine(pid: int | None = None) -> Machine:
         physical_cores=physical_cores,
         model=model,
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
-        versions={"nbcpu": __version__} | (_versions() if pid == os.getpid() else {}),
+        versions=library_versions() if pid == os.getpid() else {"nbcpu": __version__},
     )
 
 
@@ -48,6 +48,8 @@ def _count(values: Iterable[int | None]) -> int | None:
     return len(set(values) - {None}) or None
 
 
-def _versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
+    """Of those that this process has imported."""
     found = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
-    return {"python": platform.python_version()} | {name: f"{version}" for name, version in found.items() if version}
+    own = {"nbcpu": __version__, "python": platform.python_version()}
+    return own | {name: f"{version}" for name, version in found.items() if version}

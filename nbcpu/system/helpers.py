@@ -1,4 +1,4 @@
-"""Start nbcpu's own processes so that the user's code never meets them.
+"""Start nbcpu's own processes so that the user's code never meets them. Runs in any process.
 
 A helper is no child of this process, so `os.wait()` in a cell does not wait for it, and it has its own
 session, so Interrupt does not reach it. It sees the end of its input when this process dies.
@@ -24,7 +24,8 @@ from nbcpu.system.affinity import allowed_cpus
 
 # Runs in a small interpreter of its own: forking the user's process would run its libraries' fork handlers.
 _DETACH = """
-import os, sys
+import _signal, os, sys
+_signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)  # if the user ignores it, a helper could wait for no child
 if os.fork() == 0:
     os.setsid()
     try: os.sched_setaffinity(0, map(int, sys.argv[1].split(',')))

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
+from nbcpu.system.process import Memory, ProcessFinder, Ring, ThreadInfo, Throttling, Visibility
 
 if TYPE_CHECKING:
     from nbcpu.system.write_guard import Policy, WriteGuard
 
 
-class ThreadInfo(NamedTuple):
-    """One live thread. The times are of its whole life."""
-
-    tid: int
-    user_s: float
-    sys_s: float
-    name: str = ""  # empty unless the system `names_threads`
-    running: bool | None = None  # on a CPU, or waiting for one
-    cpu: int | None = None  # where it last ran
-    library: str | None = None  # path of the library that started it
+__all__ = ["CpuQuota", "System", "ThreadInfo"]
 
 
 class CpuQuota(NamedTuple):
@@ -97,6 +90,38 @@ class System(abc.ABC):
     def waited_children_time(self) -> float | None:
         """The CPU seconds of the children that this process has waited for."""
 
+    # Recording a workload
+
+    @abc.abstractmethod
+    def visibility(self) -> Visibility:
+        """What the readers that `follow` finds can see here."""
+
+    @abc.abstractmethod
+    def follow(self, root: int, hidden: Collection[int]) -> ProcessFinder: ...
+
+    def memory(self, pid: int) -> Memory | None:
+        return None
+
+    def throttling(self, pid: int) -> Throttling | None:
+        """Under its `cpu_quota`."""
+        return None
+
+    def open_ring(self, tid: int, period_s: float) -> Ring:
+        """Raises OSError, whose text tells the user why not, and what would allow it."""
+        raise OSError("this system has no perf")
+
+    def most_rings(self) -> int:
+        """How many may be open at once, leaving the user room for their own."""
+        return 0
+
+    def let_read_memory(self, pid: int) -> None:
+        """Let that process read this one's memory, in place of any other that was allowed to."""
+        return
+
+    def prompt_wakeups(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, this thread gets a CPU as soon as it wakes. A process started there would inherit that."""
+        return contextlib.nullcontext()
+
     # This process's libraries
 
     def loaded_libraries(self) -> list[str]:
@@ -138,10 +163,6 @@ class System(abc.ABC):
         return None
 
     # Files
-
-    @abc.abstractmethod
-    def birth_time(self, path: str) -> float | None:
-        """When the file, or the link itself, was created, in Unix time."""
 
     @abc.abstractmethod
     def path_of_descriptor(self, descriptor: int) -> str:

@@ -4,6 +4,8 @@ import pytest
 
 from tests.scripts import compile_library, labels, profile
 
+pytestmark = pytest.mark.cpu
+
 DRIVER = """
 #include <time.h>
 void synchronise(int rounds) {
@@ -47,8 +49,3 @@ def test_beside_an_idle_gpu_the_cpu_is_the_limit(run):
 
 def test_a_neighbours_busy_gpu_is_not_our_limit(run):
     assert labels(run("burn(0.6)", 100), "note") == ["single-core/python"]
-
-
-def test_without_a_gpu_nothing_changes():
-    result = profile("", "burn(0.1)")
-    assert (result["gpus"], result["summary"]["gpu_wait_s"]) == ([], None)

@@ -26,6 +26,7 @@ int deny(void) {
 SPINNER = "import numpy; a = numpy.ones((300, 300))", "for _ in range(25):\n    a @ a; time.sleep(0.03)"
 
 
+@pytest.mark.cpu
 def test_where_perf_is_denied_spin_is_estimated_and_the_way_to_allow_it_is_given(tmp_path):
     deny = f"import ctypes; assert not ctypes.CDLL({compile_library(tmp_path, 'deny.so', DENY_PERF)!r}).deny()\n"
     result = profile(deny + SPINNER[0], SPINNER[1])
@@ -35,6 +36,7 @@ def test_where_perf_is_denied_spin_is_estimated_and_the_way_to_allow_it_is_given
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test runs without privileges already")
+@pytest.mark.cpu
 def test_a_user_without_privileges(perf):
     # Reading files is the one right kept, since the interpreter may lie in root's home.
     caps = "-all,+dac_read_search"
@@ -50,6 +52,7 @@ def test_a_user_without_privileges(perf):
     assert (result["summary"]["spin_method"], labels(result), result["notices"]) == ("measured", ["spin-wait"], [])
 
 
+@pytest.mark.cpu
 def test_with_no_schedstat_load_or_cgroup_those_are_unknown():
     code = """
         from nbcpu.api.profiling import attach
@@ -73,6 +76,7 @@ def test_with_no_schedstat_load_or_cgroup_those_are_unknown():
     assert labels(result) == []
 
 
+@pytest.mark.cpu
 def test_psutil_says_what_it_cannot_know():
     result = profile(*SPINNER, {"NBCPU_SOURCES": "psutil"})
     summary = result["summary"]
@@ -82,19 +86,21 @@ def test_psutil_says_what_it_cannot_know():
     assert result["pools"][0]["library"] == "openblas"
 
 
+@pytest.mark.live
 def test_the_psutil_path_needs_no_linux_only_module():
     code = """
-        import psutil, pkgutil, importlib
+        import psutil, importlib
         sys.modules.update(fcntl=None, resource=None, termios=None, pwd=None)
         for name in ("sched_getaffinity", "sched_setaffinity", "fork", "register_at_fork", "sysconf", "RTLD_NOLOAD"):
             delattr(os, name)
-        for name in "api.profiling api.threads api.tuning recording.sampler recording.portable pools.snapshot".split():
+        for name in "api.profiling api.threads api.tuning recording.sampler.__main__".split():
             importlib.import_module(f"nbcpu.{name}")
         result = len(nbcpu.threads().threads)
     """
     assert evaluate(code, {"NBCPU_SOURCES": "psutil"}) == 1
 
 
+@pytest.mark.cpu
 def test_hundreds_of_busy_threads_fit_the_usual_limits():
     block = """
         threads = [threading.Thread(target=doze) for _ in range(700)]

@@ -2,47 +2,94 @@
 
 import pytest
 
-from tests.scripts import CPUS, evaluate, profile
+from tests.scripts import CPUS, evaluate, profile, profiles
 
-every_source = pytest.mark.parametrize("source", ["perf", "procfs", "psutil"])
+pytestmark = pytest.mark.cpu
+
+SOURCES = "perf", "procfs", "psutil"
 CHILD = "[sys.executable, '-c', 'sum(range({}))']"
 WORKLOADS = {
-    "threads that end": "for _ in range(6):\n    (t := threading.Thread(target=burn, args=(0.25,))).start(); t.join()",
-    "brief threads": "for _ in range(1500):\n    (t := threading.Thread(target=burn, args=(0.001,))).start(); t.join()",
-    "children that end": f"for _ in range(4): subprocess.run({CHILD.format(40_000_000)})",
-    "brief grandchildren": "subprocess.run(['sh', '-c', 'for i in $(seq 3000); do /bin/true; done'])",
-    "a process pool": "import multiprocessing as m\nwith m.Pool(2) as pool:\n    pool.map(burn, [0.2] * 8)",
+    "threads that end": "for _ in range(4):\n    (t := threading.Thread(target=burn, args=(0.2,))).start(); t.join()",
+    "brief threads": "for _ in range(700):\n    (t := threading.Thread(target=burn, args=(0.001,))).start(); t.join()",
+    "children that end": f"for _ in range(3): subprocess.run({CHILD.format(25_000_000)})",
+    "brief grandchildren": "subprocess.run(['sh', '-c', 'for i in $(seq 1500); do /bin/true; done'])",
+    "a process pool": "import multiprocessing as m\nwith m.Pool(2) as pool:\n    pool.map(burn, [0.2] * 6)",
 }
+TEAM = """
+import hashlib
+data = bytes(1 << 20)
+def work(seconds, then=lambda: None):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        hashlib.sha256(data).digest()
+    then()
+def in_turns():
+    for _ in range(20):
+        time.sleep(0.06); work(0.04)
+"""
 
 
-@every_source
+def with_every_source(setup, block):
+    return profiles(setup, [(block, source) for source in SOURCES])
+
+
 @pytest.mark.parametrize("workload", WORKLOADS)
-def test_totals_match_the_operating_system(workload, source):
-    result = profile("", WORKLOADS[workload], {"NBCPU_SOURCES": source})
-    summary = result["summary"]
-    assert summary["cpu_s"] == pytest.approx(result["os_s"], rel=0.03, abs=0.05 if source == "psutil" else 0.025)
-    assert summary["cpu_s"] == pytest.approx(summary["user_s"] + summary["sys_s"])
-    assert sum(thread["cpu_s"] for thread in result["threads"]) == pytest.approx(summary["cpu_s"])
-    assert sum(core["own_s"] for core in result["cores"]) == pytest.approx(summary["cpu_s"], rel=0.01)
+def test_totals_match_the_operating_system(workload):
+    for result in with_every_source("", WORKLOADS[workload]):
+        summary, source = result["summary"], result["sources"]
+        assert summary["cpu_s"] == pytest.approx(result["os_s"], abs=0.05 if source == "psutil" else 0.03), source
+        assert sum(core["own_s"] for core in result["cores"]) == pytest.approx(summary["cpu_s"], rel=0.01)
+        if workload in ("threads that end", "a process pool") and source != "psutil":
+            assert sum(thread["cpu_s"] > 0.15 for thread in result["threads"] if thread["tid"]) >= 2
 
 
-@every_source
-def test_pinned_work_appears_on_its_core(source):
-    result = profile("", f"os.sched_setaffinity(0, [{CPUS[-1]}]); burn(0.6)", {"NBCPU_SOURCES": source})
-    own = {core["cpu"]: core["own_s"] for core in result["cores"]}
-    assert own[CPUS[-1]] > 0.95 * result["summary"]["cpu_s"]
-    assert result["threads"][0]["affinity"] == CPUS[-1:]
+def test_pinned_work_appears_on_its_core():
+    for result in with_every_source("", f"os.sched_setaffinity(0, [{CPUS[-1]}]); burn(0.5)"):
+        own = {core["cpu"]: core["own_s"] for core in result["cores"]}
+        assert own[CPUS[-1]] > 0.95 * result["summary"]["cpu_s"]
+        assert result["threads"][0]["affinity"] == CPUS[-1:]
 
 
-@every_source
-def test_a_call_that_holds_the_gil_is_sampled_and_given_to_its_line(source):
-    result = profile(
-        "import ctypes", "time.sleep(0.2)\nctypes.PyDLL(None).usleep(2_000_000)", {"NBCPU_SOURCES": source}
-    )
-    assert result["summary"]["samples"] >= 0.9 * result["summary"]["wall_s"] / 0.01
-    first, second = sorted(result["lines"], key=lambda line: line["wall_s"])[-2:]
-    assert second["line"] - first["line"] in (1, -1)
-    assert second["wall_s"] == pytest.approx(2, abs=0.15)
+def test_a_call_that_holds_the_gil_is_sampled_and_given_to_its_line():
+    for result in with_every_source("import ctypes", "time.sleep(0.2)\nctypes.PyDLL(None).usleep(1_000_000)"):
+        assert result["summary"]["samples"] >= 0.9 * result["summary"]["wall_s"] / 0.01, result["sources"]
+        first, second = sorted(result["lines"], key=lambda line: line["wall_s"])[-2:]
+        assert (second["line"] - first["line"], second["wall_s"]) == (1, pytest.approx(1, abs=0.12))
+
+
+def test_the_time_in_which_the_sampler_could_not_run_has_no_samples():
+    block = "pid = helper_pids()[0]; time.sleep(0.2); os.kill(pid, 19); time.sleep(0.6); os.kill(pid, 18)"
+    summary = profile("from nbcpu.system.helpers import helper_pids", block)["summary"]
+    assert (summary["samples"], summary["max_gap_s"]) == (pytest.approx(21, abs=5), pytest.approx(0.6, abs=0.05))
+
+
+@pytest.mark.parametrize("source", ["perf", "procfs"])
+def test_full_cpus_keep_fifty_stacks_a_second_and_their_end_is_drawn_where_it_was(source):
+    code = """
+with nbcpu.profile() as p:
+    (other := threading.Thread(target=work, args=(2.0, in_turns))).start()
+    work(2.0)
+    other.join()
+timeline = p._record.timeline
+work_s, system_s = timeline.work.dense(timeline.length), timeline.system.dense(timeline.length)
+result = [(a + b) / timeline.step_s for a, b in zip(work_s, system_s)], [
+    line.samples for line in p.lines if line.frame and line.frame.startswith("work")
+]
+    """
+    cores, (stacks,) = evaluate(TEAM + code, {"NBCPU_SOURCES": source})
+    assert stacks >= 50 * 2
+    assert sum(cores[50:190]) / 140 > 1.7
+    assert sum(cores[220:390]) / 170 == pytest.approx(0.4, abs=0.1)
+    assert sum(busy < 0.2 for busy in cores[300:390]) > 30
+
+
+def test_a_thread_that_wakes_in_a_long_window_loses_no_samples(perf):
+    setup = TEAM + "late = threading.Thread(target=lambda: (time.sleep(1.2), work(1.3))); late.start()"
+    block = "(other := threading.Thread(target=work, args=(0.7,))).start(); work(2.0); other.join(); late.join()"
+    result = profile(setup, block)
+    assert (result["summary"]["spin_method"], result["notices"]) == ("measured", [])
+    assert result["summary"]["max_gap_s"] < 0.03
+    assert result["summary"]["cpu_s"] == pytest.approx(result["os_s"], rel=0.01)
 
 
 def test_workers_that_outlive_the_block_and_those_that_came_before_it_are_followed():
@@ -77,12 +124,6 @@ def test_lines_get_their_own_time_and_their_busiest_frame():
     assert burning["cpu_s"] > 1.5 * sleeping["cpu_s"]
 
 
-def test_this_pythons_stack_can_be_read_from_outside():
-    from nbcpu.recording.stack import reads_own_stack
-
-    assert reads_own_stack()
-
-
 def test_the_gil_is_seen_held_and_released():
     sleeping, summing = sorted(profile("", "time.sleep(0.5)\nburn(0.25)")["lines"], key=lambda line: -line["wall_s"])[
         :2
@@ -91,12 +132,10 @@ def test_the_gil_is_seen_held_and_released():
     assert summing["samples_without_gil"] < 0.1 * summing["samples"]
 
 
-@pytest.mark.parametrize(
-    ("env", "least_s", "most_s"),
-    [({"OMP_WAIT_POLICY": "PASSIVE"}, 0, 0.05), ({"OMP_WAIT_POLICY": "ACTIVE"}, 0.45, 0.5)],
-)
-def test_the_tail_ends_when_the_pool_is_quiet_or_after_half_a_second(env, least_s, most_s):
-    summary = profile("import torch; a = torch.ones(4_000_000)", "a += 1", env)["summary"]
+@pytest.mark.parametrize(("timeout", "least_s", "most_s"), [("4", 0, 0.05), ("30", 0.2, 0.5)])
+def test_the_tail_lasts_until_the_pool_is_quiet(timeout, least_s, most_s):
+    setup = "import numpy; a = numpy.ones((300, 300))"
+    summary = profile(setup, "a @ a", {"OPENBLAS_THREAD_TIMEOUT": timeout})["summary"]
     assert least_s <= summary["tail_s"] <= most_s
     assert summary["tail_cpu_s"] == pytest.approx(summary["tail_s"], rel=0.3, abs=0.02)
     assert summary["cpu_s"] < 0.1

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nbcpu.system.linux.cgroup import find_quota, read_throttling
+from nbcpu.system.linux.cgroup import find_quota, memory_left, read_throttling
 
 
 def build(root, version, limits, mounted_from="/"):
@@ -22,8 +22,8 @@ def build(root, version, limits, mounted_from="/"):
             (folder / "cpu.cfs_quota_us").write_text(f"{limit or -1}\n")
             (folder / "cpu.cfs_period_us").write_text("100000\n")
     path, escaped = Path(mounted_from, folder.relative_to(mount)), str(mount).replace(" ", "\\040")
-    (process / "cgroup").write_text(f"0::{path}\n" if version == 2 else f"4:cpuset:/other\n3:cpu,cpuacct:{path}\n")
-    system = "cgroup2 cgroup2 rw" if version == 2 else "cgroup cgroup rw,cpu,cpuacct"
+    (process / "cgroup").write_text(f"0::{path}\n" if version == 2 else f"4:cpuset:/other\n3:cpu,memory:{path}\n")
+    system = "cgroup2 cgroup2 rw" if version == 2 else "cgroup cgroup rw,cpu,memory"
     (process / "mountinfo").write_text(
         f"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:9 {mounted_from} {escaped} rw shared:4 - {system}\n"
     )
@@ -57,6 +57,22 @@ def test_throttling_is_read_from_the_group_that_has_the_limit(tmp_path, version,
     assert read_throttling(quota) is None
     (tmp_path / "my groups/level1/cpu.stat").write_text(f"nr_periods 20\nnr_throttled 5\n{line}\n")
     assert read_throttling(quota) == (20, 5, 1.5)
+
+
+@pytest.mark.parametrize(
+    ("version", "limit", "used", "prefix", "unlimited"),
+    [(2, "max", "current", "", "max"), (1, "limit_in_bytes", "usage_in_bytes", "total_", 2**63 - 4096)],
+)
+def test_memory_is_limited_by_every_ancestor_and_the_page_cache_is_free(
+    tmp_path, version, limit, used, prefix, unlimited
+):
+    process = build(tmp_path, version, [None] * 3)
+    for folder, bytes_allowed in (("", 1000), ("level1", unlimited), ("level1/level2", 5000)):
+        group = tmp_path / "my groups" / folder
+        (group / f"memory.{limit}").write_text(f"{bytes_allowed}\n")
+        (group / f"memory.{used}").write_text("900\n")
+        (group / "memory.stat").write_text(f"{prefix}inactive_file 30\n{prefix}active_file 20\nanon 850\n")
+    assert list(memory_left(process)) == [4150, 150]
 
 
 def test_missing_files_mean_no_known_quota(tmp_path):

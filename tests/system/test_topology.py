@@ -49,12 +49,14 @@ def test_the_real_topology_agrees_with_lscpu():
     assert len({place.core for place in places}) == len({(row[1], row[2]) for row in rows})
 
 
+@pytest.mark.live
 @pytest.mark.parametrize("env", [{"OMP_PROC_BIND": "true"}, {"GOMP_CPU_AFFINITY": f"{CPUS[0]} {CPUS[-1]}"}])
 def test_allowed_cpus_are_those_before_openmp_pinned_the_main_thread(env):
     code = "import torch; result = sorted(os.sched_getaffinity(0)), nbcpu.threads().machine.allowed"
     assert evaluate(code, env) == [CPUS[:1], CPUS]
 
 
+@pytest.mark.live
 def test_allowed_cpus_stay_inside_a_mask_from_outside():
     code = "import torch; result = nbcpu.threads().machine.allowed"
     assert evaluate(code, {"OMP_PROC_BIND": "true"}, ["taskset", "-c", str(CPUS[-1])]) == CPUS[-1:]

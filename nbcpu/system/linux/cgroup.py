@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from nbcpu.system.linux.procfs import parse_counters, read, read_text
+from nbcpu.system.process import Throttling
 
 # The limit, the use, and the prefix of the page cache's counters: under v2, and under v1.
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
@@ -17,12 +18,6 @@ _NO_LIMIT = 2**60  # v1 writes "none" as a number above this
 class Quota(NamedTuple):
     cpus: float
     file: Path
-
-
-class Throttling(NamedTuple):
-    periods: int
-    throttled_periods: int
-    throttled_s: float
 
 
 def find_quota(process: Path) -> Quota | None:

@@ -1,4 +1,4 @@
-"""Find the variables that a shared library does not export, by the symbol table in its file."""
+"""Find the variables that a shared library does not export, by the symbol table in its file. Runs in any process."""
 
 from __future__ import annotations
 

@@ -1,27 +1,30 @@
-"""What a process has mapped, and reading its memory. Nothing here writes, stops or signals."""
+"""What a process has mapped, and what its memory shows of its threads, through /proc. Runs in any process."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
+import functools
 import os
 import re
+import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from nbcpu.system.linux import procfs
+from nbcpu.system.linux.syscalls import ARCHITECTURE, syscall
+from nbcpu.system.process import Mapping, Memory, ReadMemory
 
+__all__ = ["AddressSpace", "Mapping", "read_mappings"]  # MOVED: Mapping is in system.process
 
-class Mapping(NamedTuple):
-    start: int
-    end: int
-    permissions: str
-    offset: int
-    path: str  # empty for anonymous memory
-
-    @property
-    def name(self) -> str:
-        return self.path.rpartition("/")[2]
+_COMMON_CODE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|libm|ld)[-.]|\[|$")
+# glibc keeps a thread's descriptor at the top of its stack. From the robust-list head in that descriptor,
+# its start routine is under 1 KB up, and the outermost stack frames a few KB down.
+_DESCRIPTOR_BYTES, _OUTER_FRAMES_BYTES = 1440, 16_384
+_SLEEPING_CALLS = {  # by their numbers; any other counts as input or output
+    "x86_64": {202: "lock", 35: "sleep", 230: "sleep", 34: "sleep", 61: "child", 247: "child"},
+    "aarch64": {98: "lock", 101: "sleep", 115: "sleep", 260: "child", 95: "child"},
+}
 
 
 def parse_mappings(data: bytes, permission: bytes) -> list[Mapping]:
@@ -40,71 +43,103 @@ def read_mappings(pid: int, permission: bytes = b"x") -> list[Mapping]:
     return parse_mappings(procfs.read(f"/proc/{pid}/maps") or b"", permission)
 
 
-class AddressSpace:
-    """The code and memory of one process."""
+class AddressSpace(Memory):
+    architecture = ARCHITECTURE
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.code: list[Mapping] = []
         self._starts: list[int] = []
         self._code_size: list[bytes] = []
-        self._memory: int | None = None
-
-    def may_have_changed(self) -> bool:
-        """Since the last refresh, going by its name and the size of its code, which are quicker to read."""
-        return len(self._code_size) < 3 or self._code_size != self._read_code_size()
+        self._descriptor: int | None = None
 
     def refresh(self) -> None:
         self._code_size = self._read_code_size()
         if code := read_mappings(self.pid):  # an ended process has none; keep the last for its late samples
             self.code, self._starts = code, [mapping.start for mapping in code]
 
+    def may_have_changed(self) -> bool:
+        return len(self._code_size) < 3 or self._code_size != self._read_code_size()
+
+    def is_forbidden(self) -> bool:
+        try:
+            with self.opened():
+                return False
+        except OSError as error:
+            return isinstance(error, PermissionError)
+
     def code_at(self, address: int) -> Mapping | None:
         index = bisect.bisect_right(self._starts, address) - 1
         return self.code[index] if index >= 0 and address < self.code[index].end else None
 
-    def read(self, address: int, size: int) -> bytes:
-        """Empty or short where the memory cannot be read."""
-        if self._memory is None:
-            return _read_at(f"/proc/{self.pid}/mem", address, size)
-        return _read_from(self._memory, address, size)
+    def is_common_code(self, mapping: Mapping) -> bool:
+        return bool(_COMMON_CODE.match(mapping.name))
 
-    @contextlib.contextmanager
-    def kept_open(self) -> Iterator[None]:
-        """For many reads in a row."""
-        with contextlib.suppress(OSError):
-            self._memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+    def read(self, address: int, size: int) -> bytes:
+        if self._descriptor is None:
+            return _read_at(f"/proc/{self.pid}/mem", address, size)
         try:
-            yield
-        finally:
-            if self._memory is not None:
-                os.close(self._memory)
-            self._memory = None
+            return os.pread(self._descriptor, size, address)
+        except (OSError, OverflowError):
+            return b""
 
     def read_code(self, mapping: Mapping, address: int, size: int) -> bytes:
-        """Falls back on the mapped file, which needs no permission to trace and outlives the process."""
         data = self.read(address, size)
         if not data and mapping.path.startswith("/"):
             data = _read_at(mapping.path, address - mapping.start + mapping.offset, size)
         return data
 
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[ReadMemory]:
+        with open(f"/proc/{self.pid}/mem", "rb", buffering=0) as file:
+            self._descriptor = file.fileno()
+            try:
+                yield functools.partial(os.pread, self._descriptor)
+            finally:
+                self._descriptor = None
+
+    def starting_library(self, tid: int) -> str | None:
+        descriptor = _descriptor_of(tid)
+        words = self._words(descriptor, _DESCRIPTOR_BYTES) if descriptor else ()
+        routine = next(filter(None, map(self.code_at, filter(None, words))), None)
+        if routine is None or not self.is_common_code(routine):
+            return routine.path if routine else None
+        # The start routine of a `std::thread` is in the C++ library, so the next frame tells.
+        return next((code.path for _, _, code in self.outer_frames(tid) if not self.is_common_code(code)), None)
+
+    def outer_frames(self, tid: int) -> Iterator[tuple[int, int, Mapping]]:
+        if descriptor := _descriptor_of(tid):
+            bottom = descriptor - _OUTER_FRAMES_BYTES
+            words = self._words(bottom, _OUTER_FRAMES_BYTES)
+            for index in reversed(range(len(words))):
+                if words[index] and (code := self.code_at(words[index])):
+                    yield bottom + 8 * index, words[index], code
+
+    def sleep_of(self, tid: int) -> tuple[str, Mapping | None] | None:
+        # The call's number, its six arguments, the stack pointer and the instruction pointer.
+        fields = (procfs.read(f"/proc/{self.pid}/task/{tid}/syscall") or b"").split()
+        if len(fields) != 9 or ARCHITECTURE not in _SLEEPING_CALLS:
+            return None
+        cause, has_timeout = _SLEEPING_CALLS[ARCHITECTURE].get(int(fields[0]), "io"), int(fields[4], 16)
+        return "timed-lock" if cause == "lock" and has_timeout else cause, self.code_at(int(fields[8], 16))
+
+    def _words(self, address: int, size: int) -> tuple[int, ...]:
+        data = self.read(address, size)
+        return struct.unpack_from(f"{len(data) // 8}Q", data)
+
     def _read_code_size(self) -> list[bytes]:
+        """The program's name and the size of its code, which are quicker to read than its mappings."""
         return re.findall(rb"(?:\AName|\nVmExe|\nVmLib):.*", procfs.read(f"/proc/{self.pid}/status") or b"")
 
 
 def _read_at(path: str, position: int, size: int) -> bytes:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return _read_from(descriptor, position, size)
-    finally:
-        os.close(descriptor)
+    with contextlib.suppress(OSError, OverflowError), open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, position)
+    return b""
 
 
-def _read_from(descriptor: int, position: int, size: int) -> bytes:
-    try:
-        return os.pread(descriptor, size, position)
-    except (OSError, OverflowError):
-        return b""
+def _descriptor_of(tid: int) -> int | None:
+    head, size = ctypes.c_size_t(), ctypes.c_size_t()
+    with contextlib.suppress(OSError):
+        syscall("get_robust_list", tid, ctypes.addressof(head), ctypes.addressof(size))
+    return head.value or None

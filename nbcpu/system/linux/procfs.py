@@ -1,9 +1,14 @@
-"""Read and parse /proc. A file that is missing, refused or malformed gives None: tasks end at any moment."""
+"""Read and parse /proc. Runs in any process.
+
+A file that is missing, refused or malformed gives None, since tasks end at any moment.
+"""
 
 from __future__ import annotations
 
 import os
 from typing import ClassVar, NamedTuple
+
+from nbcpu.system.process import RunTimes
 
 TICK_S = 1 / os.sysconf("SC_CLK_TCK") if hasattr(os, "sysconf") else 0.01
 
@@ -22,12 +27,6 @@ class Stat(NamedTuple):
     start_ticks: int
     resident_pages: int
     cpu: int
-
-
-class Schedstat(NamedTuple):
-    run_ns: int
-    wait_ns: int
-    switches: int
 
 
 class ProcFile:
@@ -104,10 +103,10 @@ def parse_stat(data: bytes | None) -> Stat | None:
         return None
 
 
-def parse_schedstat(data: bytes | None) -> Schedstat | None:
+def parse_schedstat(data: bytes | None) -> RunTimes | None:
     try:
         run, wait, switches = (data or b"").split()
-        return Schedstat(int(run), int(wait), int(switches))
+        return RunTimes(int(run), int(wait), int(switches))
     except ValueError:
         return None
 
@@ -141,4 +140,6 @@ def environment(pid: int) -> dict[str, str] | None:
 
 
 def command_line(pid: int) -> list[str]:
-    return [readable(word) for word in (read(f"/proc/{pid}/cmdline") or b"").split(b"\0") if word]
+    """Empty arguments are kept: without them, the others would seem to belong to other options."""
+    data = read(f"/proc/{pid}/cmdline")
+    return [readable(word) for word in data.rstrip(b"\0").split(b"\0")] if data else []

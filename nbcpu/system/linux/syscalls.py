@@ -1,4 +1,4 @@
-"""The Linux system calls that Python does not wrap."""
+"""The Linux system calls that Python does not wrap. Runs in any process."""
 
 from __future__ import annotations
 
@@ -8,12 +8,25 @@ import functools
 import os
 import struct
 import sys
+from collections.abc import Iterator
+from typing import NamedTuple
 
 ARCHITECTURE = os.uname().machine if sys.platform == "linux" and sys.maxsize > 2**32 else ""
 _NUMBERS = {
-    "x86_64": {"get_robust_list": 274, "perf_event_open": 298, "sched_setattr": 314},
-    "aarch64": {"get_robust_list": 100, "perf_event_open": 241, "sched_setattr": 274},
+    "x86_64": {"get_robust_list": 274, "perf_event_open": 298, "sched_setattr": 314, "sched_getattr": 315},
+    "aarch64": {"get_robust_list": 100, "perf_event_open": 241, "sched_setattr": 274, "sched_getattr": 275},
 }
+_SCHED_ATTR = struct.Struct("IIQiIQ16x")
+_SHORT_SLICE_NS = 500_000  # under the default on any machine, and long enough for one sample
+
+
+class _Scheduling(NamedTuple):
+    size: int
+    policy: int
+    flags: int
+    nice: int
+    priority: int
+    slice_ns: int
 
 
 @functools.cache
@@ -44,24 +57,35 @@ def prctl(option: int, value: int) -> None:
     libc().prctl(*map(ctypes.c_ulong, (option, value, 0, 0, 0)))
 
 
-def let_read_memory(pid: int) -> None:
-    """Under Yama, let that one process read this one's memory. Without Yama the call fails, and is not needed."""
-    if ARCHITECTURE:
-        prctl(0x59616D61, pid)  # PR_SET_PTRACER
+@contextlib.contextmanager
+def short_time_slice() -> Iterator[None]:
+    """For the calling thread. Linux 6.12 and later then run it when it wakes, and not once the workload sleeps.
 
-
-def ask_for_prompt_wakeups() -> None:
-    """Shorten the calling thread's time slice, so that Linux 6.12 and later run it when it wakes.
-
-    Otherwise it tends to run once the workload sleeps, and would sample that too often.
+    A thread under any policy but the default one is left as it is: that was the user's choice.
     """
-    with contextlib.suppress(OSError, AttributeError):
-        slice_ns = 500_000  # under the default on any machine, and long enough for one tick
-        attributes = ctypes.create_string_buffer(struct.pack("IIQiIQQQ", 48, 0, 0, os.nice(0), 0, slice_ns, 0, 0))
+    before = _scheduling()
+    if before is None or before.policy != os.SCHED_OTHER:
+        yield
+        return
+    _schedule(before._replace(slice_ns=_SHORT_SLICE_NS))
+    try:
+        yield
+    finally:
+        if now := _scheduling():  # its nice value may have been changed meanwhile
+            _schedule(now._replace(slice_ns=0))  # the default
+            if (_scheduling() or now).slice_ns != before.slice_ns:
+                _schedule(now._replace(slice_ns=before.slice_ns))
+
+
+def _scheduling() -> _Scheduling | None:
+    answer = ctypes.create_string_buffer(_SCHED_ATTR.size)
+    with contextlib.suppress(OSError):
+        syscall("sched_getattr", 0, ctypes.addressof(answer), _SCHED_ATTR.size, 0)
+        return _Scheduling(*_SCHED_ATTR.unpack(answer.raw))
+    return None
+
+
+def _schedule(scheduling: _Scheduling) -> None:
+    attributes = ctypes.create_string_buffer(_SCHED_ATTR.pack(*scheduling))
+    with contextlib.suppress(OSError):
         syscall("sched_setattr", 0, ctypes.addressof(attributes), 0)
-
-
-def loaded_libraries() -> list[str]:  # MOVED: current_system().loaded_libraries
-    from nbcpu.system import current_system
-
-    return current_system().loaded_libraries()

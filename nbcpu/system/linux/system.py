@@ -6,24 +6,23 @@ import contextlib
 import ctypes
 import os
 import signal
-import struct
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
-from nbcpu.system.interface import CpuQuota, ThreadInfo
-from nbcpu.system.linux import cgroup, elf, procfs, syscalls, topology
+from nbcpu.system.interface import CpuQuota
+from nbcpu.system.linux import cgroup, elf, perf, procfs, syscalls, topology
 from nbcpu.system.linux.memory import AddressSpace, read_mappings
-from nbcpu.system.linux.thread_stack import starting_library
+from nbcpu.system.linux.process import ProcFinder, ProcThread
 from nbcpu.system.portable.system import PortableSystem
+from nbcpu.system.process import Memory, ProcessFinder, Ring, ThreadInfo, Throttling, Visibility
 
 if TYPE_CHECKING:
     from nbcpu.system.write_guard import Policy, WriteGuard
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = -100, 0x100, 0x800, 80
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
 _SI_KERNEL = 0x80  # the `si_code` of a terminal's signals
 
 
@@ -61,6 +60,9 @@ class LinuxSystem(PortableSystem):
     def start_environment(self, pid: int | None = None) -> dict[str, str] | None:
         return procfs.environment(pid or os.getpid())
 
+    def prompt_wakeups(self) -> contextlib.AbstractContextManager[None]:
+        return syscalls.short_time_slice()
+
     def mapped_libraries(self, pid: int | None = None) -> list[str]:
         paths = (mapping.path for mapping in read_mappings(pid or os.getpid()))
         return list(dict.fromkeys(path for path in paths if path.startswith("/")))
@@ -87,13 +89,6 @@ class LinuxSystem(PortableSystem):
         sent = signal.sigtimedwait(numbers, 0)
         return (sent.si_signo, sent.si_code == _SI_KERNEL) if sent else None
 
-    def birth_time(self, path: str) -> float | None:
-        statx, answer = getattr(syscalls.libc(), "statx", None), ctypes.create_string_buffer(256)
-        if statx is None or statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer):
-            return None
-        seconds, nanoseconds = struct.unpack_from("qI", answer, _BTIME_OFFSET)
-        return seconds + nanoseconds / 1e9 if struct.unpack_from("I", answer)[0] & _STATX_BTIME and seconds else None
-
     def path_of_descriptor(self, descriptor: int) -> str:
         return os.readlink(f"/proc/self/fd/{descriptor}")
 
@@ -115,15 +110,40 @@ class ProcfsSystem(LinuxSystem):
         return procfs.TICK_S * sum(ticks[cpu][1] - ticks[cpu][0] for cpu in cpus if cpu in ticks) if ticks else None
 
     def threads(self, pid: int | None = None, *, libraries: bool = False) -> list[ThreadInfo]:
-        space, threads = AddressSpace(pid or os.getpid()), []
-        if libraries:
-            space.refresh()
-        for tid in self.thread_ids(pid):
-            if stat := procfs.parse_stat(procfs.read(f"/proc/{space.pid}/task/{tid}/stat")):
-                times = stat.user_ticks * procfs.TICK_S, stat.sys_ticks * procfs.TICK_S
-                library = starting_library(space, tid) if libraries else None
-                threads.append(ThreadInfo(tid, *times, stat.name, stat.state == "R", stat.cpu, library))
-        return threads
+        space = AddressSpace(pid or os.getpid())
+        threads = [info for tid in self.thread_ids(pid) if (info := ProcThread(space.pid, tid, False).info(False))]
+        if not libraries:
+            return threads
+        space.refresh()
+        return [thread._replace(library=space.starting_library(thread.tid)) for thread in threads]
+
+    def visibility(self) -> Visibility:
+        has_schedstat = any(procfs.parse_schedstat(procfs.read("/proc/self/schedstat")) or ())
+        return Visibility(threads=True, run_queue=has_schedstat, tick_s=0.0 if has_schedstat else procfs.TICK_S)
+
+    def follow(self, root: int, hidden: Collection[int]) -> ProcessFinder:
+        return ProcFinder(root, hidden, self.visibility().run_queue)
+
+    def memory(self, pid: int) -> Memory | None:
+        return AddressSpace(pid)
+
+    def throttling(self, pid: int) -> Throttling | None:
+        quota = cgroup.find_quota(_folder(pid))
+        return cgroup.read_throttling(quota) if quota else None
+
+    def open_ring(self, tid: int, period_s: float) -> Ring:
+        if self.source != "perf":
+            raise OSError("NBCPU_SOURCES turns perf off")
+        try:
+            return perf.PerfRing(tid, period_s)
+        except OSError as error:
+            raise OSError(perf.how_to_allow(error)) from None
+
+    def most_rings(self) -> int:
+        return perf.most_rings()
+
+    def let_read_memory(self, pid: int) -> None:
+        syscalls.prctl(_PR_SET_PTRACER, pid)  # for Yama; without it the call fails, and is not needed
 
     def path_for_other_processes(self, descriptor: int) -> str | None:
         return f"{_folder(None)}/fd/{descriptor}"

@@ -1,4 +1,4 @@
-"""Sockets, physical cores and NUMA nodes."""
+"""Sockets, physical cores and NUMA nodes, from sysfs. Runs in any process."""
 
 from __future__ import annotations
 

@@ -9,14 +9,16 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import psutil
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
-from nbcpu.system.interface import System, ThreadInfo
+from nbcpu.system.interface import System
+from nbcpu.system.portable.process import TICK_S, PsutilFinder
+from nbcpu.system.process import ProcessFinder, ThreadInfo, Visibility
 
 _MACOS_LONGEST_PATH = 1024
 
@@ -62,10 +64,17 @@ class PortableSystem(System):
         with contextlib.suppress(AttributeError, ValueError, psutil.Error):
             psutil.Process().cpu_affinity(list(cpus))
 
+    def visibility(self) -> Visibility:
+        return Visibility(threads=False, run_queue=False, tick_s=TICK_S)
+
+    def follow(self, root: int, hidden: Collection[int]) -> ProcessFinder:
+        return PsutilFinder(root, hidden)
+
     def waited_children_time(self) -> float | None:
-        if sys.platform == "win32":
+        try:
+            import resource
+        except ImportError:  # Windows
             return None
-        import resource
 
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         return children.ru_utime + children.ru_stime
@@ -94,11 +103,6 @@ class PortableSystem(System):
         texts = (entries[index] for index in itertools.count()) if entries else ()
         pairs = (os.fsdecode(text).partition("=") for text in itertools.takewhile(bool, texts))
         return {name: value for name, _, value in pairs}
-
-    def birth_time(self, path: str) -> float | None:
-        with contextlib.suppress(OSError):
-            return getattr(os.lstat(path), "st_birthtime", None)
-        return None
 
     def path_of_descriptor(self, descriptor: int) -> str:
         if sys.platform == "darwin":

@@ -1,0 +1,208 @@
+"""The one place where a Profile is made. Totals are exact, and memory is bounded. Runs in any process."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from nbcpu.model.profile import Core, Gpu, Library, Profile, Summary
+from nbcpu.recording import events
+from nbcpu.recording.builder import notices
+from nbcpu.recording.builder.lines import Lines
+from nbcpu.recording.builder.processes import Processes, settings_from_outside
+from nbcpu.recording.builder.threads import Threads
+from nbcpu.recording.builder.tracks import LOAD_RESOLUTION_S, Tracks
+from nbcpu.recording.events import LONGEST_TAIL_S, UNLISTED, Event, Limit
+from nbcpu.runtimes.owners import with_rpc_workers
+
+_MOSTLY_MEASURED = 0.9  # of the CPU time, for spin to count as measured
+_MOST_DETAILS = 3  # that one notice names
+
+
+def replay(stream: Iterable[Event]) -> Profile:
+    builder = Builder()
+    for event in stream:
+        builder.add(event)
+    return builder.snapshot()
+
+
+class Builder:
+    """Give it events in the order that `events.py` states. From `Started` on, `snapshot` may be called at any time."""
+
+    def __init__(self) -> None:
+        self._processes = Processes()
+        self._limits: dict[Limit, list[str]] = {}
+        self._kernel: events.KernelSeen | None = None
+        self._finished = events.Finished()
+        self._totals: dict[str, Any] = {}
+        self._own_s: dict[int, float] = defaultdict(float)  # by CPU
+        self._other_s: dict[int, float] = defaultdict(float)
+        self._libraries: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # work and spin
+        self._guessed_libraries: Counter[str] = Counter()
+        self._gpus: dict[int, Gpu] = {}
+        self._sample_times: list[float] = []  # in the window that has not ended
+        self._samples, self._last_interval, self._gap_s = 0, -1, 0.0
+        self._measured_s = self._estimated_s = 0.0
+        self._has_windows = self._in_tail = False
+
+    def add(self, event: Event) -> None:
+        match event:
+            case events.Sampled(at, stack):
+                self._sample_times.append(at)
+                if stack:
+                    self._lines.add_sample(at, stack)
+            case events.Started():
+                self._start(event)
+            case events.Window():
+                self._add_window(event)
+            case events.ThreadSeen():
+                self._threads.see(event)
+            case events.ProcessSeen():
+                self._processes.see(event)
+            case events.LibrarySeen(name):
+                self._guessed_libraries[name] += 1
+            case events.Slept() if not self._in_tail:
+                self._threads.add_sleep(event)
+            case events.GpuUsed():
+                self._add_gpu(event)
+            case events.Totals(values):
+                self._totals |= values
+            case events.Limited(limit, detail):
+                self._limits[limit] = list(dict.fromkeys([*self._limits.get(limit, ()), detail]))[:_MOST_DETAILS]
+            case events.CellEnded():
+                self._in_tail = True
+                self._lines.end(self._cell_end)
+            case events.KernelSeen():
+                self._kernel = event
+            case events.Finished():
+                self._finished = event
+
+    def snapshot(self) -> Profile:
+        """The profile up to the last window. It changes nothing here, and no later event changes it."""
+        started, target, kernel = self._started, self._started.target, self._kernel
+        machine, summary = target.machine, self._summary()
+        names = kernel.thread_names if kernel else {}
+        threads = with_rpc_workers(self._threads.rows(names, self._lines.loader_wait_s, self._guessed_libraries))
+        processes, pools = self._processes.rows(target, threads, kernel)
+        cpus = sorted({place.cpu for place in machine.cpus} | self._own_s.keys()) if self._has_windows else []
+        lines = self._lines.rows(target, started.visibility.threads)
+        libraries = sorted(self._libraries.items(), key=lambda item: -sum(item[1]))
+        named_after_process = f"{processes[0].name if processes else 'process'} ({target.pid})"
+        return Profile(
+            summary=summary,
+            machine=dataclasses.replace(machine, versions=kernel.versions) if kernel else machine,
+            settings=kernel.settings if kernel else settings_from_outside(threads, processes, pools),
+            cores=tuple(Core(machine.host, cpu, self._own_s.get(cpu, 0.0), self._others_on(cpu)) for cpu in cpus),
+            threads=threads,
+            processes=processes,
+            pools=pools,
+            pools_before=kernel.pools_before if kernel else (),
+            lines=lines,
+            libraries=tuple(Library(name, work, spin) for name, (work, spin) in libraries),
+            gpus=self._gpu_rows(),
+            marks=kernel.marks if kernel else (),
+            notices=self._notices(summary, has_lines=bool(lines)),
+            kind=target.kind,
+            title=named_after_process if target.title is None else target.title,
+            sources=started.source,
+            interval_s=target.interval_s,
+            started_at=started.unix_time,
+            timeline=self._tracks.timeline(self._threads.accounts, cpus, sorted(self._gpus)) if cpus else None,
+        )
+
+    def _start(self, started: events.Started) -> None:
+        self._started = started
+        self._cell_end = self._tail_end = self._last_sample = started.at
+        self._threads = Threads(started)
+        self._tracks = Tracks(started.at, started.target.interval_s, len(started.target.machine.cpus))
+        self._lines = Lines(started.at, self._tracks.add_line)
+
+    def _add_window(self, window: events.Window) -> None:
+        own: dict[int, float] = defaultdict(float)
+        for usage in window.usages:
+            (self._threads.add_tail_usage if self._in_tail else self._add_usage)(usage)
+            for span in usage.spans:
+                if span.cpu is not None:
+                    own[span.cpu] += span.busy
+        self._tracks.add(window, own)
+        self._has_windows, self._tail_end = True, window.end
+        if not self._in_tail:
+            self._cell_end = window.end
+            self._count_samples(window)
+            self._lines.add_window(window, self._threads.is_worker)
+            for cpu, seconds in own.items():
+                self._own_s[cpu] += seconds
+            for cpu, busy_s in window.busy_s.items():
+                self._other_s[cpu] += busy_s - own.get(cpu, 0.0)
+        for key in self._threads.fold():
+            self._tracks.drop(key)
+
+    def _add_usage(self, usage: events.Usage) -> None:
+        self._threads.add_usage(usage)
+        if usage.measured:
+            self._measured_s += sum(usage.amounts)
+        elif usage.key != UNLISTED:
+            self._estimated_s += sum(usage.amounts)
+        for kind, by_library in enumerate((usage.work_by_library, usage.spin_by_library)):
+            for name, seconds in by_library.items():
+                self._libraries[name][kind] += seconds
+
+    def _count_samples(self, window: events.Window) -> None:
+        """The intervals in which the sampler or perf took a sample, and the longest time without one."""
+        started, interval_s = self._started.at, self._started.target.interval_s
+        times, self._sample_times = sorted([*self._sample_times, *window.perf_times]), []
+        for at in times:
+            if self._last_sample <= at <= window.end:
+                interval = int((at - started) / interval_s)
+                self._samples += interval > self._last_interval
+                self._gap_s = max(self._gap_s, at - self._last_sample)
+                self._last_interval, self._last_sample = interval, at
+        self._gap_s = max(self._gap_s, window.end - self._last_sample)
+
+    def _add_gpu(self, used: events.GpuUsed) -> None:
+        self._tracks.add_gpu(used)
+        busy_s = self._gpus[used.device].busy_s if used.device in self._gpus else 0.0
+        busy_s += 0.0 if self._in_tail else used.share * (used.end - used.start)
+        self._gpus[used.device] = Gpu(self._started.target.machine.host, used.device, used.name, busy_s, used.ours)
+
+    def _gpu_rows(self) -> tuple[Gpu, ...]:
+        # In a container the driver reports process ids from outside it, so no match at all proves nothing.
+        matched = any(gpu.ours for gpu in self._gpus.values())
+        return tuple(gpu if matched else dataclasses.replace(gpu, ours=None) for gpu in self._gpus.values())
+
+    def _others_on(self, cpu: int) -> float | None:
+        other_s = self._other_s.get(cpu)
+        return None if other_s is None else other_s if other_s > LOAD_RESOLUTION_S else 0.0
+
+    def _summary(self) -> Summary:
+        (target, started, _, source, sees), finished = self._started, self._finished
+        wall_s = self._cell_end - started if finished.wall_s is None else finished.wall_s
+        if not self._has_windows:
+            return Summary(wall_s, outcome=finished.outcome, **self._totals)
+        total, has_tail = self._threads.total(), target.tid is not None
+        measured = source == "perf" and self._measured_s >= _MOSTLY_MEASURED * (self._measured_s + self._estimated_s)
+        return Summary(
+            wall_s=wall_s,
+            cpu_s=total.cpu,
+            user_s=total.work + total.spin,
+            sys_s=total.system,
+            work_s=total.work if sees.threads else None,
+            spin_s=total.spin if sees.threads else None,
+            spin_method="measured" if measured else "estimated" if sees.threads else None,
+            runqueue_wait_s=total.wait if sees.run_queue else None,
+            tail_s=min(self._tail_end - self._cell_end, LONGEST_TAIL_S) if has_tail else None,
+            tail_cpu_s=self._threads.pools_tail_s() if has_tail else None,
+            samples=self._samples,
+            max_gap_s=self._gap_s,
+            outcome=finished.outcome,
+            gpu_wait_s=total.gpu_wait or None,
+            **self._totals,
+        )
+
+    def _notices(self, summary: Summary, has_lines: bool) -> tuple[str, ...]:
+        applies = {Limit.LINES_FROM_INSIDE: has_lines, Limit.NO_PERF: self._started.visibility.threads}
+        limits = {limit: details for limit, details in self._limits.items() if applies.get(limit, True)}
+        measurements = notices.of_measurements(self._started, summary, bool(self._other_s), self._threads.folded)
+        return *self._finished.notices, *notices.of_limits(limits), *(measurements if self._has_windows else ())

@@ -1,0 +1,146 @@
+"""Share each window's CPU time among the lines of the cell that were sampled in it. Runs in any process.
+
+A stack sample stands for the time from half way to the one before it until half way to the next. Its line gets what
+all threads were doing at that very moment, scaled so that the lines add up to the window's exact totals.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nbcpu.model.profile import Line
+from nbcpu.recording.events import Frame, StackSample, Target, Window
+
+_MOST_FRAMES = 200  # that are counted for one line
+_OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
+_UNSAMPLED_END_S = 0.01  # perf's samples in a long window are coarse, and may stop this short of its end
+_MOST_SCALING = 2.0  # beyond it, the samples missed the work, which is then spread by wall time
+# Kinds of CPU time. The first three add up to all of it; the last is the workers' without the system's.
+_KINDS = _CALLERS, _WORKERS, _SPIN, _POOL_WORK = range(4)
+
+
+@dataclass
+class _Account:
+    wall: float = 0.0
+    amounts: list[float] = field(default_factory=lambda: [0.0] * len(_KINDS))
+    without_gil: int = 0
+    samples: int = 0
+    frames: Counter[Frame] = field(default_factory=Counter)
+
+
+class Lines:
+    """`draw` is told each stretch of time and its line."""
+
+    def __init__(self, started: float, draw: Callable[[float, float, int], None]) -> None:
+        self._draw = draw
+        self._accounts: dict[int, _Account] = defaultdict(_Account)
+        self._pending: list[tuple[float, StackSample]] = []  # their window has not ended
+        self._last: StackSample | None = None
+        # The CPU time of windows with no sample goes to the next line that is seen, which likely held the GIL.
+        self._unplaced = [0.0, 0.0, 0.0]
+        self._placed_until = started
+        self.loader_wait_s = 0.0
+
+    def add_sample(self, at: float, stack: StackSample) -> None:
+        self._pending.append((at, stack))
+
+    def add_window(self, window: Window, is_worker: Callable[[int], bool]) -> None:
+        pending, self._pending = self._pending, []
+        latest = window.end - (_UNSAMPLED_END_S if window.length_s > 20 * _UNSAMPLED_END_S else 0.0)
+        cores = self._cores_at([min(at, latest) for at, _ in pending], window, is_worker)
+        if pending:
+            middles = [
+                min((earlier + later) / 2, window.end) for (earlier, _), (later, _) in itertools.pairwise(pending)
+            ]
+            self._place([stack for _, stack in pending], [*middles, window.end], cores)
+        for _, stack in pending:
+            account = self._accounts[stack.line]
+            account.samples += 1
+            account.without_gil += stack.without_gil
+            if stack.innermost and (stack.innermost in account.frames or len(account.frames) < _MOST_FRAMES):
+                account.frames[stack.innermost] += 1
+
+    def end(self, at: float) -> None:
+        """Give the time after the last sample's window to its line."""
+        if self._last and at > self._placed_until:
+            self._place([self._last], [at], [[0.0]] * len(_KINDS))
+
+    def rows(self, target: Target, knows_spin: bool) -> tuple[Line, ...]:
+        sources = target.cell.source.split("\n") if target.cell else []
+        return tuple(
+            Line(
+                file=target.cell.filename if target.cell and target.kind != "cell" else None,
+                line=number,
+                wall_s=account.wall,
+                cpu_s=sum(account.amounts[:_POOL_WORK]),
+                spin_s=account.amounts[_SPIN] if knows_spin else None,
+                source="".join(sources[number - 1 : number]).strip()[:200],
+                samples=account.samples,
+                pool_work_s=account.amounts[_POOL_WORK] if knows_spin else None,
+                samples_without_gil=account.without_gil,
+                frame=_busiest_frame(account),
+            )
+            for number, account in sorted(self._accounts.items())
+        )
+
+    def _cores_at(self, times: list[float], window: Window, is_worker: Callable[[int], bool]) -> list[list[float]]:
+        """For each kind, the cores in use at each of those times. Also notes the window's totals."""
+        changes = [[0.0] * (len(times) + 1) for _ in _KINDS]
+        for usage in window.usages:
+            worker, (work, spin, system) = is_worker(usage.key), usage.amounts
+            kind = _WORKERS if worker else _CALLERS
+            self._unplaced[kind] += work + system
+            self._unplaced[_SPIN] += spin
+            for start, end, _, work, spin, system in usage.spans:
+                first, after = bisect.bisect_left(times, start), bisect.bisect_right(times, end)
+                if first < after:
+                    for row, amount in ((kind, work + system), (_SPIN, spin), (_POOL_WORK, work * worker)):
+                        cores = amount / max(end - start, 1e-9)
+                        changes[row][first] += cores
+                        changes[row][after] -= cores
+        return [[max(cores, 0.0) for cores in itertools.accumulate(row[:-1])] for row in changes]
+
+    def _place(self, stacks: list[StackSample], ends: list[float], cores: list[list[float]]) -> None:
+        """Each stack stands for the time from the end of the one before it to its own end."""
+        # Samples of one line are summed first: most windows have few lines.
+        wall: dict[int, float] = defaultdict(float)
+        caught: dict[int, list[float]] = defaultdict(lambda: [0.0] * len(_KINDS))
+        start, index = self._placed_until, 0
+        for line, run in itertools.groupby(stacks, lambda stack: stack.line):
+            since, amounts = start, caught[line]
+            for stack in run:
+                width_s, start = ends[index] - start, ends[index]
+                for kind in _KINDS:
+                    amounts[kind] += width_s * cores[kind][index]
+                self.loader_wait_s += width_s * stack.awaits_loader
+                index += 1
+            wall[line] += start - since
+            self._draw(since, start, line)
+        for kind, total_s in enumerate(self._unplaced):
+            caught_s = sum(amounts[kind] for amounts in caught.values())
+            scale = min(total_s / caught_s, _MOST_SCALING) if caught_s else 0.0
+            missed = (total_s - scale * caught_s) / max(sum(wall.values()), 1e-12)
+            for line, amounts in caught.items():
+                self._accounts[line].amounts[kind] += amounts[kind] * scale + wall[line] * missed
+        for line, amounts in caught.items():
+            self._accounts[line].wall += wall[line]
+            self._accounts[line].amounts[_POOL_WORK] += amounts[_POOL_WORK]
+        self._unplaced, self._placed_until, self._last = [0.0, 0.0, 0.0], start, stacks[-1]
+
+
+def _busiest_frame(account: _Account) -> str | None:
+    if not account.frames or account.frames.total() < account.samples / 4:
+        return None
+    frame = account.frames.most_common(1)[0][0]
+    if frame.file.startswith(_OUR_FOLDER):
+        return None
+    folder, _, file = frame.file.replace("\\", "/").rpartition("/")
+    if folder.rpartition("/")[2].startswith("ipykernel_") or file.startswith(("<ipython-input", "<cell")):
+        return f"{frame.function} (line {frame.line} of its cell)"
+    return f"{frame.function} ({file}:{frame.line})"

@@ -1,0 +1,62 @@
+"""The sentences that say what a recording could not see. Runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from nbcpu.model.profile import Summary
+from nbcpu.recording.events import MOST_MARKS, Limit, Started
+
+_FEW_SAMPLES = 0.4  # of the intervals; on full CPUs the budget pays for about half of them
+_NO_SAMPLER = (
+    ", so there is no timeline and no diagnosis. The totals are the operating system's, "
+    "for this process and the children that it waited for. The next profile starts a new sampler."
+)
+_LIMITS = {
+    Limit.NO_PERF: "Spin is estimated, for OpenMP and OpenBLAS pools only, and may be too low. "
+    "Measuring it needs perf: {}.",
+    Limit.PERF_PAUSED: "Threads switched so often that sampling slows them, so their spin was sampled only at times.",
+    Limit.MEMORY_FORBIDDEN: "The memory of {} could not be read (another user's, or kernel.yama.ptrace_scope): "
+    "the owners of its sleeping threads, and what they wait for, are unknown.",
+    Limit.LINES_FROM_INSIDE: "Lines were sampled by a thread that needs the GIL, "
+    "so short lines that hold it are undercounted.",
+    Limit.CHILDREN_IGNORED: "SIGCHLD is ignored, so the system keeps no account of children that have ended: "
+    "their last moments, and those too brief to be seen, are not counted.",
+    Limit.MARKS_DROPPED: f"Only the first {MOST_MARKS} marks are kept; {{}} more were not.",
+    Limit.POOLS_UNKNOWN: "This process's pools could not be read: {}.",
+    Limit.MACHINE_UNKNOWN: "The machine's layout and limits could not be read, so all CPUs count as allowed: {}.",
+    Limit.SAMPLER_STOPPED: "The sampler was stopped for a part of the run, and has been woken again.",
+    Limit.SAMPLER_NOT_STARTED: "The sampler could not start ({})" + _NO_SAMPLER,
+    Limit.SAMPLER_LOST: "The sampler was lost in mid-run" + _NO_SAMPLER,
+}
+
+
+def of_limits(limits: Mapping[Limit, list[str]]) -> Iterator[str]:
+    return (_LIMITS[limit].format(", ".join(details)) for limit, details in limits.items())
+
+
+def of_measurements(started: Started, summary: Summary, knows_load: bool, folded: int) -> Iterator[str]:
+    if folded:
+        yield f"{folded} finished threads that did little are summed in one row."
+    intervals = summary.wall_s / started.target.interval_s
+    if summary.wall_s > 0.5 and summary.samples < _FEW_SAMPLES * intervals:
+        yield (
+            f"Only {summary.samples} of {intervals:.0f} intervals were observed, with gaps of up to "
+            f"{summary.max_gap_s:.2f} s: the sampler had too much to read, or could not run. Totals are exact."
+        )
+    if started.source == "perf" and summary.spin_method == "estimated":
+        yield "Spin is partly estimated: some busy threads were too many, too brief or closed to perf."
+    if not started.visibility.threads:
+        yield (
+            "Only psutil is in use: spin, run-queue waits and the owners of native threads are unknown, "
+            "and this workload's share of each core is an estimate."
+        )
+    elif not started.visibility.run_queue:
+        yield "This system has no schedstat: run-queue waits are unknown, and times count in 10 ms ticks."
+    if not knows_load:
+        yield "This system does not report the load of each CPU, so other processes' use is unknown."
+    if started.target.tid is None:
+        yield (
+            "Seen from outside: Python lines are unknown, pool sizes are counted from threads, "
+            "and wait policies come from each process's starting environment."
+        )

@@ -1,0 +1,1 @@
+"""The recording as the kernel, or any process that profiles itself, sees it. Runs there."""

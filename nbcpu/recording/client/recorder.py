@@ -1,0 +1,177 @@
+"""Record this process and its descendants. Runs in the kernel.
+
+The sampler measures. Only what it cannot see from outside is read here: pools, Python's names for threads, and marks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import platform
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from nbcpu.model.machine import Cpu, Machine
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import Pool
+from nbcpu.recording.builder.builder import replay
+from nbcpu.recording.client import marks
+from nbcpu.recording.client.line_thread import LineThread
+from nbcpu.recording.client.link import Link, shutdown, start_recording
+from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Started, Target, Totals, clock
+from nbcpu.recording.interpreter import describe_interpreter
+from nbcpu.recording.messages import Message, Recorded, Report, Start, Stop, Stopped, Suspended
+from nbcpu.runtimes.survey import describe_pools, settings_in_force
+from nbcpu.runtimes.variables import thread_variables
+from nbcpu.system import current_system
+from nbcpu.system.describe import describe_machine, library_versions
+from nbcpu.system.helpers import helper_pids
+
+__all__ = ["Cell", "Recorder", "shutdown"]
+
+
+class Recorder:
+    """One recording, from `start` to `stop`, both called by the thread that runs the cell.
+
+    Neither raises for a failure of nbcpu's: the profile then holds what could be had, and a notice. They raise
+    only KeyboardInterrupt, and `start` raises BadValueError for a bad NBCPU_SOURCES.
+    """
+
+    def __init__(self, interval_s: float = 0.01, cell: Cell | None = None, kind: str = "cell") -> None:
+        self._interval_s, self._cell, self._kind = interval_s, cell, kind
+        self._link: Link | None = None
+        self._line_thread: LineThread | None = None
+        self._limits: list[Limited] = []
+        self._pools_before: tuple[Pool, ...] = ()
+        self._suspended_line = 0
+        self.interrupted = False  # Interrupt cut the wait for the tail short
+
+    @property
+    def sampler_pid(self) -> int | None:
+        return self._link.helper.pid if self._link else None
+
+    def start(self) -> None:
+        self._system, tid = current_system(), threading.get_native_id()
+        with self._noting(Limit.POOLS_UNKNOWN):
+            self._pools_before = describe_pools()
+        self._target = Target(os.getpid(), self._machine(), self._interval_s, self._kind, tid=tid, cell=self._cell)
+        try:
+            self._start_sampler()
+        except BaseException as error:
+            self._disconnect()
+            if not isinstance(error, Exception):
+                raise
+            self._limits.append(Limited(Limit.SAMPLER_NOT_STARTED, _reason(error)))
+        if hasattr(signal, "SIGCHLD") and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+            self._limits.append(Limited(Limit.CHILDREN_IGNORED))
+        self._times, self._unix_time, self._started = os.times(), time.time(), clock()
+        self._marks = marks.Marks(self._started)
+        marks.listeners.append(self._marks)
+
+    def suspended_at(self, line: int) -> None:
+        """Say where the cell waits in `await`."""
+        if line != self._suspended_line:
+            self._suspended_line = line
+            self._tell(Suspended(line))
+
+    def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
+        """`notices` are the caller's own, and come first in the profile."""
+        finished, times = Finished(outcome, notices, clock() - self._started), os.times()
+        if self._marks in marks.listeners:
+            marks.listeners.remove(self._marks)
+        if self._marks.dropped:
+            self._limits.append(Limited(Limit.MARKS_DROPPED, str(self._marks.dropped)))
+        try:
+            if self._link:
+                return self._collect(self._link, finished)
+        except Exception:
+            self._limits.append(Limited(Limit.SAMPLER_LOST))
+        finally:
+            self._disconnect()
+        return self._without_sampler(times, finished)
+
+    def _start_sampler(self) -> None:
+        if self._cell:  # started first, so that the sampler knows to leave it out
+            self._line_thread = LineThread(self._cell, self._tell)
+            self._line_thread.start()
+        ours = {thread.native_id or 0 for thread in threading.enumerate() if thread.name.startswith("nbcpu")}
+        hidden = *helper_pids(), *(ours - {self._target.tid})
+        interpreter = describe_interpreter() if self._cell else None
+        self._link, ready = start_recording(Start(self._target, self._system.source, hidden, interpreter))
+        if ready.reads_stack:
+            self._end_line_thread()
+        elif self._cell:
+            self._limits.append(Limited(Limit.LINES_FROM_INSIDE))
+
+    def _collect(self, link: Link, finished: Finished) -> Profile:
+        if os.getpid() != self._target.pid:
+            raise EOFError("the sampler belongs to the process that this one was forked from")
+        self._end_line_thread()
+        link.channel.send(Stop(), 1.0)
+        try:
+            link.answer(Stopped)
+        except KeyboardInterrupt:
+            self.interrupted = True
+            link.channel.send(Stop(), 1.0)
+            link.answer(Stopped)
+        if link.was_stopped:
+            self._limits.append(Limited(Limit.SAMPLER_STOPPED))
+        seen = self._describe_kernel()
+        link.channel.send(Report(seen, tuple(self._limits), finished))
+        profile = link.answer(Recorded).profile
+        self._link = None
+        link.release()
+        return profile
+
+    def _without_sampler(self, times: os.times_result, finished: Finished) -> Profile:
+        user = times.user + times.children_user - self._times.user - self._times.children_user
+        system = times.system + times.children_system - self._times.system - self._times.children_system
+        totals = {"cpu_s": user + system, "user_s": user, "sys_s": system} if os.getpid() == self._target.pid else {}
+        started = Started(self._target, self._started, self._unix_time, self._system.source, self._system.visibility())
+        return replay([started, Totals(totals), self._describe_kernel(), *self._limits, finished])
+
+    def _describe_kernel(self) -> KernelSeen:
+        names = {str(thread.native_id): thread.name for thread in threading.enumerate()}
+        seen = KernelSeen(pools_before=self._pools_before, thread_names=names, marks=tuple(self._marks.kept))
+        with self._noting(Limit.POOLS_UNKNOWN):
+            seen = dataclasses.replace(seen, versions=library_versions(), env=thread_variables(os.environ))
+            pools = describe_pools()
+            seen = dataclasses.replace(seen, pools=pools, settings=settings_in_force(pools))
+        return seen
+
+    def _machine(self) -> Machine:
+        with self._noting(Limit.MACHINE_UNKNOWN):
+            return describe_machine()
+        cpus = range(os.cpu_count() or 1)
+        return Machine(platform.node() or "localhost", tuple(map(Cpu, cpus)), tuple(cpus))
+
+    @contextlib.contextmanager
+    def _noting(self, limit: Limit) -> Iterator[None]:
+        """Turn a failure into a notice."""
+        try:
+            yield
+        except Exception as error:
+            self._limits.append(Limited(limit, _reason(error)))
+
+    def _tell(self, message: Message) -> None:
+        if link := self._link:
+            with contextlib.suppress(OSError):
+                link.channel.send(message, timeout_s=0.0)
+
+    def _end_line_thread(self) -> None:
+        thread, self._line_thread = self._line_thread, None
+        if thread:
+            thread.finish()
+
+    def _disconnect(self) -> None:
+        self._end_line_thread()
+        link, self._link = self._link, None
+        if link:
+            link.discard()
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__

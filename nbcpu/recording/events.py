@@ -1,0 +1,255 @@
+"""What a recording consists of: immutable events, in the order in which they became known. Runs in any process.
+
+Only `ProcessSeen` and `Limited` may come before `Started`. The `ThreadSeen` and `Sampled` events of a stretch of time
+come before the `Window` that covers it. Windows after `CellEnded` are the tail.
+Times are on `clock`, and amounts are seconds.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.machine import Machine
+from nbcpu.model.profile import Mark
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Pool
+from nbcpu.system.process import Visibility
+
+clock = time.perf_counter  # one clock for all processes, and on Linux the one that perf stamps its samples with
+UNLISTED = 0  # the key for CPU time that belongs to no listed thread
+LONGEST_TAIL_S = 0.5
+MOST_MARKS = 10_000
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The code whose lines are reported: a file's top level, or one function in it."""
+
+    filename: str
+    source: str
+    function: str | None = None
+
+    @property
+    def code_names(self) -> tuple[str, str]:
+        """The file and the name of its code object."""
+        return self.filename, self.function or "<module>"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is recorded."""
+
+    pid: int
+    machine: Machine
+    interval_s: float = 0.01
+    kind: str = "cell"  # as in Profile
+    title: str | None = ""  # None to name it after the process
+    tid: int | None = None  # the thread that runs the cell; None for a process that is watched from outside
+    cell: Cell | None = None
+
+
+class Started(NamedTuple):
+    target: Target
+    at: float
+    unix_time: float
+    source: str  # perf, procfs or psutil
+    visibility: Visibility
+
+
+class ProcessSeen(NamedTuple):
+    """Replaces what was known of the process."""
+
+    pid: int
+    parent: int
+    name: str  # of its main thread
+    label: str  # its program and script
+    forked: bool = False
+    worker: bool = False  # a library started it to take tasks
+    rank: int | None = None
+    env: dict[str, str] | None = None  # thread-related variables only
+    runtimes: tuple[str, ...] = ()  # paths
+
+
+class ThreadSeen(NamedTuple):
+    """Replaces what was known of the thread."""
+
+    key: int  # unique in the recording, which the system's ids are not
+    pid: int
+    tid: int | None
+    name: str
+    owner: str = "unknown"
+    runtime: str | None = None
+    started: float = 0.0
+    ended: float | None = None
+    mask: Cpus | None = None
+    cpu: int | None = None
+
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    line: int
+
+
+class StackSample(NamedTuple):
+    """Where the cell was at one moment."""
+
+    line: int
+    innermost: Frame | None = None  # None while the cell's own code runs
+    awaits_loader: bool = False
+    without_gil: bool = False
+
+
+class Sampled(NamedTuple):
+    """The sampler read the cell's stack, or the threads' counters."""
+
+    at: float
+    stack: StackSample | None = None
+
+
+class LibrarySeen(NamedTuple):
+    """Whose code the cell's thread seemed to run, where perf cannot tell."""
+
+    name: str
+
+
+class Span(NamedTuple):
+    """CPU time, spread evenly from start to end."""
+
+    start: float
+    end: float
+    cpu: int | None
+    work: float
+    spin: float
+    system: float
+
+    @property
+    def busy(self) -> float:
+        return self.work + self.spin + self.system
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one thread did in one window. The amounts are exact; their place in time and their split are not."""
+
+    key: int
+    spans: list[Span]
+    measured: bool = False  # whether perf told spin from work
+    wait_s: float = 0.0  # in a run queue
+    gpu_wait_s: float = 0.0
+    page_faults: int = 0
+    switches: int = 0
+    work_by_library: dict[str, float] = field(default_factory=dict)
+    spin_by_library: dict[str, float] = field(default_factory=dict)
+
+    @functools.cached_property
+    def amounts(self) -> tuple[float, float, float]:
+        """Its work, spin and system time."""
+        work = spin = system = 0.0
+        for _, _, _, its_work, its_spin, its_system in self.spans:
+            work, spin, system = work + its_work, spin + its_spin, system + its_system
+        return work, spin, system
+
+
+class Window(NamedTuple):
+    """The stretch of time between two reads of all the counters."""
+
+    start: float
+    end: float
+    usages: list[Usage]
+    busy_s: dict[int, float]  # by CPU, of every process on the machine; may be off by a tick either way
+    perf_times: tuple[float, ...] = ()  # of the samples of the thread that perf sampled most
+
+    @property
+    def length_s(self) -> float:
+        return max(self.end - self.start, 1e-9)
+
+
+class Slept(NamedTuple):
+    """Threads that slept through a whole window, each with the cause, as `Thread.waits` names it."""
+
+    seconds: float
+    causes: dict[int, str]
+
+
+class GpuUsed(NamedTuple):
+    start: float
+    end: float
+    device: int
+    name: str
+    share: float  # of the time in which it ran a kernel
+    ours: bool  # the workload is known to have a context on it
+
+
+class Totals(NamedTuple):
+    """What the system counts only for the workload as a whole, under the names of `Summary`'s fields."""
+
+    values: dict[str, float]
+
+
+class Limit(enum.Enum):
+    """Something that kept the recording from seeing everything."""
+
+    NO_PERF = enum.auto()
+    PERF_PAUSED = enum.auto()
+    MEMORY_FORBIDDEN = enum.auto()
+    LINES_FROM_INSIDE = enum.auto()
+    CHILDREN_IGNORED = enum.auto()
+    MARKS_DROPPED = enum.auto()
+    POOLS_UNKNOWN = enum.auto()
+    MACHINE_UNKNOWN = enum.auto()
+    SAMPLER_STOPPED = enum.auto()
+    SAMPLER_NOT_STARTED = enum.auto()
+    SAMPLER_LOST = enum.auto()
+
+
+@dataclass(frozen=True)
+class Limited:
+    limit: Limit
+    detail: str = ""
+
+
+class CellEnded(NamedTuple):
+    """The cell, block or command ended with the last window."""
+
+
+@dataclass(frozen=True)
+class KernelSeen:
+    """What only the recorded process itself knows."""
+
+    settings: Settings = field(default_factory=Settings)
+    pools: tuple[Pool, ...] = ()
+    pools_before: tuple[Pool, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    thread_names: dict[str, str] = field(default_factory=dict)  # Python's, by the thread's id
+    marks: tuple[Mark, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: str = "ok"
+    notices: tuple[str, ...] = ()  # the caller's, which come first
+    wall_s: float | None = None  # by the recorded process's own clock, which is the closer to the cell
+
+
+Event = (
+    Started
+    | ProcessSeen
+    | ThreadSeen
+    | Sampled
+    | LibrarySeen
+    | Window
+    | Slept
+    | GpuUsed
+    | Totals
+    | Limited
+    | CellEnded
+    | KernelSeen
+    | Finished
+)

@@ -1,0 +1,151 @@
+"""What the kernel and the sampler say to each other, and the channel that carries it. Runs in both.
+
+kernel                      sampler
+Start                   ->
+                        <-  Ready
+Suspended, LineSeen     ->              any number
+Stop                    ->              a second one cuts the tail short
+                        <-  Stopped
+Report                  ->
+                        <-  Recorded
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import select
+import threading
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+from nbcpu.model.codec import from_plain, to_plain
+from nbcpu.model.profile import Profile
+from nbcpu.recording.events import Finished, KernelSeen, Limited, Target, clock
+from nbcpu.recording.interpreter import Interpreter
+from nbcpu.system import current_system
+
+
+@dataclass(frozen=True)
+class Start:
+    target: Target
+    source: str
+    hidden: tuple[int, ...]  # the ids of nbcpu's own processes and threads
+    interpreter: Interpreter | None
+    kind: Literal["start"] = "start"
+
+
+@dataclass(frozen=True)
+class Ready:
+    reads_stack: bool
+    kind: Literal["ready"] = "ready"
+
+
+@dataclass(frozen=True)
+class Suspended:
+    """The cell waits in an `await` on this line, where its frame is on no stack."""
+
+    line: int
+    kind: Literal["suspended"] = "suspended"
+
+
+@dataclass(frozen=True)
+class LineSeen:
+    """A stack sample that a thread in the kernel took. The innermost frame is empty in the cell's own code."""
+
+    line: int
+    awaits_loader: bool
+    innermost_file: str = ""
+    innermost_function: str = ""
+    innermost_line: int = 0
+    kind: Literal["line"] = "line"
+
+
+@dataclass(frozen=True)
+class Stop:
+    kind: Literal["stop"] = "stop"
+
+
+@dataclass(frozen=True)
+class Stopped:
+    kind: Literal["stopped"] = "stopped"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The kernel's own events."""
+
+    seen: KernelSeen
+    limits: tuple[Limited, ...]
+    finished: Finished
+    kind: Literal["report"] = "report"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    profile: Profile
+    kind: Literal["recorded"] = "recorded"
+
+
+Message = Start | Ready | Suspended | LineSeen | Stop | Stopped | Report | Recorded
+
+
+class Channel:
+    """One message a line, as JSON, over a pair of pipes. Neither side can make the other wait for ever."""
+
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._buffer = bytearray()
+        self._chunks: queue.SimpleQueue[bytes] | None = None
+        if current_system().is_posix:
+            os.set_blocking(outgoing, False)
+        else:  # Windows cannot wait on a pipe with a time limit
+            self._chunks = queue.SimpleQueue()
+            threading.Thread(target=self._pump, args=(self._chunks,), name="nbcpu-channel", daemon=True).start()
+
+    def send(self, message: Message, timeout_s: float = 30.0) -> None:
+        """Raises OSError if the other side is gone, or takes nothing for that long."""
+        data = memoryview(json.dumps(to_plain(message)).encode() + b"\n")
+        while data:
+            if self._chunks is None and not _ready(self._outgoing, select.POLLOUT, timeout_s):
+                raise TimeoutError("the pipe is full")
+            data = data[os.write(self._outgoing, data) :]
+
+    def receive(self, timeout_s: float | None) -> Message | None:
+        """None if nothing came in time. Raises EOFError once the other side is gone."""
+        deadline = None if timeout_s is None else clock() + timeout_s
+        while (end := self._buffer.find(b"\n")) < 0:
+            chunk = self._read(None if deadline is None else max(deadline - clock(), 0.0))
+            if chunk is None:
+                return None
+            if not chunk:
+                raise EOFError
+            self._buffer += chunk
+        line = self._buffer[:end]
+        del self._buffer[: end + 1]
+        return cast(Message, from_plain(cast(Any, Message), json.loads(line)))
+
+    def _read(self, timeout_s: float | None) -> bytes | None:
+        if self._chunks is None:
+            return os.read(self._incoming, 1 << 20) if _ready(self._incoming, select.POLLIN, timeout_s) else None
+        try:
+            return self._chunks.get(timeout=timeout_s)
+        except queue.Empty:
+            return None
+
+    def _pump(self, chunks: queue.SimpleQueue[bytes]) -> None:
+        try:
+            while chunk := os.read(self._incoming, 1 << 20):
+                chunks.put(chunk)
+        except OSError:
+            pass
+        chunks.put(b"")
+
+
+def _ready(descriptor: int, event: int, timeout_s: float | None) -> bool:
+    if descriptor < 1024 and event == select.POLLIN:  # select's limit; poll counts only whole milliseconds
+        return bool(select.select([descriptor], [], [], timeout_s)[0])
+    poller = select.poll()
+    poller.register(descriptor, event)
+    return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))

@@ -1,0 +1,82 @@
+"""What is at each sampled address of one process: whose code it is, and whether it waits. Runs in the sampler."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+from nbcpu.recording.probes import machine_code
+from nbcpu.runtimes.files import library_name
+from nbcpu.runtimes.owners import owner_of
+from nbcpu.runtimes.traits import is_openmp
+from nbcpu.system.process import Mapping, Memory
+
+CLOCK_LIBRARY = "[vdso]"
+NEIGHBOURS = 4  # samples on each side: in the wait loop of Intel's OpenMP, only two in five show a hint
+
+
+class Code(NamedTuple):
+    library: str
+    path: str
+    waiting: bool = False
+    neutral: bool = False  # a clock, or an OpenMP runtime's own code: it waits if a neighbouring sample does
+
+
+_UNKNOWN = Code("unknown", "")
+
+
+class CodeCache:
+    def __init__(self, memory: Memory | None) -> None:
+        self._memory = memory
+        self._known: dict[int, Code] = {}
+        self.may_refresh = True  # reading a process's mappings takes milliseconds, so once a window is enough
+
+    def at(self, addresses: list[int], most_kept: int) -> list[Code]:
+        known, memory = self._known, self._memory
+        if len(known) > most_kept:
+            known.clear()
+        if memory and (new := set(addresses).difference(known)):
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(OSError):  # then the code is read from its files
+                    stack.enter_context(memory.opened())
+                for address in new:
+                    if mapping := self._mapping_at(memory, address):
+                        known[address] = _classify(memory, mapping, address)
+        return [known.get(address, _UNKNOWN) for address in addresses]
+
+    def _mapping_at(self, memory: Memory, address: int) -> Mapping | None:
+        mapping = memory.code_at(address)
+        if mapping is None and self.may_refresh:
+            self.may_refresh = False
+            memory.refresh()
+            return memory.code_at(address)
+        return mapping
+
+
+def waiting_among(codes: list[Code], before: list[Code]) -> list[bool]:
+    """For one thread's samples in order, whether each waited. `before` are its last ones of the previous window."""
+    waiting = [code.waiting for code in before + codes]
+    return [
+        code.waiting or (code.neutral and any(waiting[max(index - NEIGHBOURS, 0) : index + NEIGHBOURS + 1]))
+        for index, code in enumerate(codes, len(before))
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def work_in(path: str) -> Code:
+    if owner_of("", path) == "python":
+        return Code("python", path)
+    library = library_name(path)
+    return Code(library, path, neutral=library == CLOCK_LIBRARY or is_openmp(path))
+
+
+def _classify(memory: Memory, mapping: Mapping, address: int) -> Code:
+    code = work_in(mapping.path)
+    if code.library == "python" or not mapping.path.startswith("/"):  # generated code is work
+        return code
+    first = max(address - machine_code.REACH, mapping.start)
+    data = memory.read_code(mapping, first, min(address + machine_code.REACH, mapping.end) - first)
+    if machine_code.is_waiting(data, address - first, memory.architecture):
+        return code._replace(waiting=True)
+    return code._replace(neutral=True) if machine_code.reads_clock(data, address - first, memory.architecture) else code

@@ -1,0 +1,98 @@
+"""Who the processes of a workload are, and whose its threads are. Runs in the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from nbcpu.recording.events import Event, Limit, Limited, ProcessSeen, clock
+from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
+from nbcpu.recording.probes.names import process_label
+from nbcpu.runtimes.foreign import runtime_files
+from nbcpu.runtimes.owners import owner_of
+from nbcpu.runtimes.traits import is_gpu_driver, is_team, is_worker_process, rank_in
+from nbcpu.runtimes.variables import thread_variables
+
+_REREAD_S = 0.05, 10.0  # programs load their libraries early, so the gap grows with a process's age, between these
+
+
+@dataclass
+class _Known:
+    seen: ProcessSeen
+    first_read: float
+    next_read: float
+
+
+class IdentityProbe:
+    """Gives `ProcessSeen` events, and sets each thread's `owner` and `runtime`."""
+
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self.uses_gpu = False
+        self._emit = emit
+        self._known: dict[TrackedProcess, _Known] = {}
+        self._new: list[TrackedThread] = []
+        self._unsure: list[TrackedThread] = []  # they may not have named themselves yet
+
+    def add(self, thread: TrackedThread) -> None:
+        self._new.append(thread)
+
+    def identify_new(self) -> None:
+        """At once, since they may not live to the end of the window."""
+        new, self._new = self._new, []
+        self._identify(new)
+        self._unsure += [thread for thread in new if not (thread.owner in ("main", "python") or is_team(thread.owner))]
+
+    def update(self, processes: Iterable[TrackedProcess]) -> None:
+        """At the end of each window."""
+        unsure, self._unsure = self._unsure, []
+        self._identify(unsure)
+        for process in {thread.process for thread in unsure if thread.runtime is None}:
+            if process.reader.memory and process.reader.memory.is_forbidden():
+                self._emit(Limited(Limit.MEMORY_FORBIDDEN, f"{process.reader.status.name} ({process.pid})"))
+        self.identify_new()
+        now = clock()
+        for process in processes:
+            if process.ended:
+                self._known.pop(process, None)
+            elif process.active and (known := self._known.get(process)) and now >= known.next_read:
+                memory, forked = process.reader.memory, process.reader.status.forked
+                if memory is None or memory.may_have_changed() or forked != known.seen.forked:
+                    self.read(process)
+                known.next_read = now + min(max(now - known.first_read, _REREAD_S[0]), _REREAD_S[1])
+
+    def read(self, process: TrackedProcess, last: bool = False) -> None:
+        """Without its memory, a process's libraries are too expensive to list before the `last` time."""
+        reader, status, now = process.reader, process.reader.status, clock()
+        first = ProcessSeen(process.pid, status.parent, status.name, status.name)
+        known = self._known.setdefault(process, _Known(first, now, now + _REREAD_S[0]))
+        if reader.memory:
+            reader.memory.refresh()
+        libraries = reader.libraries() if reader.memory or last else []
+        self.uses_gpu |= any(map(is_gpu_driver, libraries))
+        # A process that is ending shows no command, variables or libraries: keep what it showed before.
+        seen = known.seen._replace(name=status.name, forked=status.forked)
+        if command := reader.command():
+            seen = seen._replace(
+                label=process_label(status.name, command), worker=is_worker_process(status.name, command)
+            )
+        if env := reader.environment():
+            seen = seen._replace(env=thread_variables(env), rank=rank_in(env))
+        known.seen = seen._replace(runtimes=tuple(runtime_files(libraries)) or seen.runtimes)
+        self._emit(known.seen)
+
+    def _identify(self, threads: list[TrackedThread]) -> None:
+        refreshed = set()
+        for thread in threads:
+            process, memory = thread.process, thread.process.reader.memory
+            if process not in self._known:
+                refreshed.add(process)
+                self.read(process)
+            if not thread.read_info() or thread.owner == "main" or memory is None:
+                continue
+            runtime = memory.starting_library(thread.tid)
+            if runtime is None and process not in refreshed:  # its library may be newly loaded
+                refreshed.add(process)
+                self.read(process)
+                runtime = memory.starting_library(thread.tid)
+            thread.runtime = runtime or thread.runtime
+            thread.owner = owner_of(thread.info.name, thread.runtime)

@@ -1,0 +1,98 @@
+"""Estimate spin where perf is denied. Runs in the sampler.
+
+Both rules err towards work, so that they raise no false alarm. In some runtimes a worker's outermost frame is either
+in the work that it was handed, called through a pointer, or in a barrier, called directly; its stack shows which.
+In other fork-join pools the caller takes a share of each job, so what a worker runs beyond the process's other threads
+is spin.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbcpu.recording.events import Usage
+from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
+from nbcpu.recording.probes.machine_code import calls_directly
+from nbcpu.recording.probes.placement import spans_from_steps
+from nbcpu.runtimes.traits import calls_work_by_pointer, is_fork_join
+from nbcpu.system.process import Memory
+
+_SLEEPS_OFTEN = 2000  # wake-ups per second of CPU time: such a worker does not spin for long
+_MOST_WORKERS = 16  # sampled at one poll; the workers of one team behave alike
+_USUAL_GAP_S, _ENOUGH_SAMPLES = 0.01, 20
+_MOST_CALLS = 10_000  # that are remembered
+
+
+@dataclass
+class BarrierSamples:
+    """Of one worker's outermost frame."""
+
+    slot: int  # where on its stack the return address is
+    samples: int = 0  # in this window
+    waits: int = 0
+    share: float = 0.0  # of its time in barriers, in the last window
+    weight: float = 0.0  # the number of samples that `share` rests on
+
+    def close_window(self, wanted: float) -> None:
+        """On full CPUs there are too few samples to trust, so older ones make up the number that is `wanted`."""
+        older = min(max(min(wanted, _ENOUGH_SAMPLES) - self.samples, 0.01), self.weight)
+        if weight := self.samples + older:
+            self.share, self.weight = (self.waits + older * self.share) / weight, weight
+        self.samples = self.waits = 0
+
+
+class SpinEstimator:
+    def __init__(self) -> None:
+        self._workers: dict[TrackedThread, BarrierSamples | None] = {}
+        self._direct: dict[tuple[int, int], bool | None] = {}  # by process and return address
+        self._turn, self._stride = 0, 1
+
+    def sample(self, running: list[TrackedThread]) -> None:
+        workers = [thread for thread in running if thread.runtime and calls_work_by_pointer(thread.runtime)]
+        self._stride = stride = len(workers) // _MOST_WORKERS + 1
+        self._turn += 1
+        for thread in workers[self._turn % stride :: stride]:
+            if memory := thread.process.reader.memory:
+                if thread not in self._workers:
+                    self._workers[thread] = self._find_slot(thread, memory)
+                if worker := self._workers[thread]:
+                    in_barrier = self._is_direct(thread, memory, int.from_bytes(memory.read(worker.slot, 8), "little"))
+                    worker.samples += in_barrier is not None
+                    worker.waits += bool(in_barrier)
+
+    def usages(self, threads: list[TrackedThread]) -> list[Usage]:
+        """Of threads that ran in the window."""
+        callers_s = {process: _callers_time(process) for process in {thread.process for thread in threads}}
+        return [self._usage(thread, callers_s[thread.process]) for thread in threads]
+
+    def forget(self, thread: TrackedThread) -> None:
+        self._workers.pop(thread, None)
+
+    def _usage(self, thread: TrackedThread, callers_s: float) -> Usage:
+        run_s, share = thread.window_s, 0.0
+        if worker := self._workers.get(thread):
+            worker.close_window(run_s / _USUAL_GAP_S / self._stride)
+        if is_fork_join(thread.owner) and thread.switches < _SLEEPS_OFTEN * run_s + 2:
+            # On its stack, a worker that waits for a CPU looks just like one that spins.
+            trusted = worker and worker.weight and thread.wait_s < run_s / 2
+            share = worker.share if worker and trusted else max(1 - callers_s / run_s, 0.0)
+        spans = spans_from_steps(thread.steps, share * (run_s - thread.system_s), thread.system_s)
+        return Usage(thread.key, spans, wait_s=thread.wait_s, page_faults=thread.page_faults, switches=thread.switches)
+
+    def _find_slot(self, thread: TrackedThread, memory: Memory) -> BarrierSamples | None:
+        for slot, address, code in memory.outer_frames(thread.tid):
+            if code.path == thread.runtime and self._is_direct(thread, memory, address) is not None:
+                return BarrierSamples(slot)
+        return None
+
+    def _is_direct(self, thread: TrackedThread, memory: Memory, address: int) -> bool | None:
+        if (key := (thread.process.pid, address)) not in self._direct:
+            if len(self._direct) > _MOST_CALLS:
+                self._direct.clear()
+            self._direct[key] = calls_directly(memory.read(address - 8, 8), memory.architecture)
+        return self._direct[key]
+
+
+def _callers_time(process: TrackedProcess) -> float:
+    """How long its threads outside fork-join pools ran, or wanted to."""
+    return sum(thread.wait_s + thread.window_s for thread in process.threads.values() if not is_fork_join(thread.owner))

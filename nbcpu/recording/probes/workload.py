@@ -1,0 +1,176 @@
+"""All the probes that read a workload's threads, and the events that they give. Runs in the sampler."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Collection
+
+from nbcpu.model.threads import is_pool
+from nbcpu.recording.events import UNLISTED, Event, Limit, Limited, Slept, Span, Started, Target, Usage, Window, clock
+from nbcpu.recording.probes.counters import Depth, TrackedThread
+from nbcpu.recording.probes.exited import ExitedThreadAccounting
+from nbcpu.recording.probes.gpu import GpuProbe, our_share
+from nbcpu.recording.probes.identity import IdentityProbe
+from nbcpu.recording.probes.load import LoadProbe, place_on_cpus
+from nbcpu.recording.probes.perf import PerfProbe
+from nbcpu.recording.probes.sleep import SleepProbe
+from nbcpu.recording.probes.spin_estimate import SpinEstimator
+from nbcpu.recording.probes.totals import TotalsProbe
+from nbcpu.recording.probes.tree import Tree
+from nbcpu.system import System
+from nbcpu.system.process import Ring
+
+
+class Workload:
+    """Call `begin`, then the others at any times: totals are exact however seldom that is. `close` in any case."""
+
+    def __init__(self, system: System, target: Target, hidden: Collection[int], emit: Callable[[Event], None]) -> None:
+        self._system, self.target, self._emit, self._visibility = system, target, emit, system.visibility()
+        self._perf: PerfProbe | None = None
+        try:
+            self._perf = PerfProbe(system, target)
+        except OSError as error:
+            emit(Limited(Limit.NO_PERF, str(error)))
+        self.source = "perf" if self._perf else "procfs" if self._visibility.threads else "psutil"
+        # No ring may overflow within a window.
+        self.longest_window_s = 0.8 * Ring.capacity * self._perf.rings.fine_s if self._perf else math.inf
+        self._tree = Tree(system.follow(target.pid, hidden), hidden, self._add_thread)
+        sampled_s = self._perf.sampled_s if self._perf else lambda _: 0.0
+        self._exited = ExitedThreadAccounting(self._tree.hidden, sampled_s, self._visibility.tick_s)
+        self._identity = IdentityProbe(emit)
+        self._estimator, self._load, self._sleep = SpinEstimator(), LoadProbe(system), SleepProbe()
+        self._gpus: GpuProbe | None = None
+
+    def begin(self) -> float:
+        """Read the baseline, and return its time."""
+        tree = self._tree
+        tree.finder.may_have_news()
+        tree.discover()
+        self._identity.identify_new()
+        self._gpus = GpuProbe() if self._identity.uses_gpu else None
+        self._totals = TotalsProbe(self._system, self.target.pid, tree)
+        self._load.read()
+        tree.set_baseline()
+        if self._perf:
+            self._perf.collect()
+        self._start = tree.read_at
+        unix_time = time.time() - (clock() - self._start)
+        self._emit(Started(self.target, self._start, unix_time, self.source, self._visibility))
+        return self._start
+
+    def look_for_births(self) -> None:
+        if self._tree.finder.may_have_news():
+            self._discover()
+
+    def poll(self) -> None:
+        """Read the busy threads' counters, to place their time within the window."""
+        self._tree.read(Depth.POLL)
+        if self._perf is None:
+            self._estimator.sample([thread for thread in self._tree.threads() if thread.busy and thread.info.running])
+
+    @property
+    def needs_polls(self) -> bool:
+        """Whether any thread's time has no perf samples to place it. This changes only in `plan_perf`."""
+        return self._perf is None or bool(self._perf.rings.paused)
+
+    def close_window(self, last: bool = False) -> Window:
+        """Read all the counters, and give the events of the time since the last call."""
+        tree, start = self._tree, self._start
+        if last or tree.finder.may_have_news() is not False:
+            self._discover()
+        tree.read_window(Depth.ALL if last else Depth.WINDOW)
+        self._start = end = tree.read_at
+        busy_s, perf_times = self._load.read(), self._perf.collect() if self._perf else ()
+        self._identity.update(tree.processes.values())
+        if self._gpus is None and self._identity.uses_gpu:
+            self._gpus = GpuProbe()
+        gpus = self._gpus.read(start, end, tree.processes) if self._gpus else []
+        window = Window(start, end, self._usages(start, end, last, busy_s, our_share(gpus)), busy_s, perf_times)
+        self._report_threads()
+        self._emit(window)
+        self._emit(Slept(end - start, self._sleep.read(tree.threads())))
+        for used in gpus:
+            self._emit(used)
+        self._totals.note_memory()
+        tree.next_window()
+        return window
+
+    def plan_perf(self, window: Window, *, full: bool, spinning: bool) -> None:
+        """Choose how perf samples the window after this one."""
+        if self._perf:
+            self._perf.rings.pause_frequent_switchers(window, self._perf.are_known)
+            self._perf.rings.set_periods(window, full=full, spinning=spinning)
+            if self._perf.rings.paused:
+                self._emit(Limited(Limit.PERF_PAUSED))
+
+    def close_last_window(self) -> Window:
+        """The last of the cell. Those of the tail may follow."""
+        window = self.close_window(last=True)
+        if self._perf:
+            self._perf.rings.refine_for_tail()
+        self._emit(self._totals.read())
+        for pid, process in self._tree.processes.items():
+            describes_itself = pid == self.target.pid and self.target.tid is not None
+            if not describes_itself and pid not in self._tree.hidden and (process.active or not process.reader.memory):
+                self._identity.read(process, last=True)
+        return window
+
+    def pools_busy(self) -> bool:
+        workers = [thread for thread in self._tree.threads() if is_pool(thread.owner)]
+        if not self._visibility.threads:  # it cannot be seen who is running
+            return any(thread.ran_at > clock() - 2 * self._visibility.tick_s for thread in workers)
+        return any(thread.active and (info := thread.reader.info(False)) and info.running for thread in workers)
+
+    def is_alive(self) -> bool:
+        return not all(process.reader.status.zombie for process in self._tree.processes.values())
+
+    def close(self) -> None:
+        self._tree.close()
+        if self._perf:
+            self._perf.rings.close()
+
+    def _add_thread(self, thread: TrackedThread) -> None:
+        self._read_mask(thread)
+        self._identity.add(thread)
+        if self._perf:
+            self._perf.rings.attach(thread)
+
+    def _read_mask(self, thread: TrackedThread) -> None:
+        holder = thread.tid if self._system.per_thread_affinity else thread.process.pid
+        thread.mask = self._system.affinity(holder) or thread.mask
+
+    def _discover(self) -> None:
+        self._tree.discover()
+        self._identity.identify_new()
+
+    def _usages(self, start: float, end: float, last: bool, busy_s: dict[int, float], gpu_share: float) -> list[Usage]:
+        perf, allowed = self._perf, self.target.machine.allowed
+        unlisted = self._exited.settle(self._tree.processes.values(), start, last)
+        usages, unsampled, masks = [], [], {UNLISTED: allowed}
+        for thread in (thread for thread in self._tree.threads() if thread.window_s):
+            if thread.ended is None and (thread.busy or last):
+                self._read_mask(thread)
+            masks[thread.key] = thread.mask or allowed
+            if perf and perf.rings.covers(thread):
+                usages.append(perf.usage(thread, start, end, gpu_share))
+                continue
+            unsampled.append(thread)
+            if perf and thread.ended is None and thread.window_s > perf.rings.fine_s:
+                perf.rings.attach(thread, evict=True)
+        usages += self._estimator.usages(unsampled)
+        if unlisted.cpu > 1e-6:
+            span = Span(start, end, None, unlisted.cpu - unlisted.system, 0.0, unlisted.system)
+            usages.append(Usage(UNLISTED, [span]))
+        place_on_cpus(usages, busy_s, masks)
+        return usages
+
+    def _report_threads(self) -> None:
+        for thread in self._tree.threads():
+            if (seen := thread.describe()) != thread.reported:
+                thread.reported = seen
+                self._emit(seen)
+            if thread.ended is not None:
+                self._estimator.forget(thread)
+                if self._perf:
+                    self._perf.forget(thread)

@@ -1,0 +1,1 @@
+"""Run the probes at the right times. For a cell this is a process of its own; `watch` runs in its caller."""

@@ -1,0 +1,101 @@
+"""When the sampler works. Runs in the sampler.
+
+There is one rule: each of its jobs has a share of one CPU, and runs as often as that pays for, up to the rate at which
+it is of use. The shares are small while the workload fills the CPUs, since a team then waits at its barrier for
+whichever thread the sampler displaced. Samples fall at random times, so that no loop can keep in step with them.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import random
+from typing import NamedTuple
+
+from nbcpu.recording.events import Window
+
+_USUAL_INTERVAL_S = 0.01  # the shares are for this one; asking for a shorter one raises them in proportion
+_SAVINGS_S = 0.2  # a job may spend this long's worth of its share at once
+_HIGHEST_SHARE = 0.05  # what a job may take at most in order to keep its `longest_s`
+_FINE_STEPS = 4  # to an interval, for a young cell and for the short bursts of work that set off spin
+_YOUNG_S = 0.02
+_PLAN_AHEAD_S, _MOST_PLANNED = 0.15, 16
+# Of CPU time. The larger a team, the more of its time is the workers', who spin for up to half even when well fed.
+_MOSTLY_SPIN_OF_TWO, _MOSTLY_SPIN_OF_MANY = 0.4, 0.6
+
+
+class Load(enum.Enum):
+    SPARE = "a CPU is free for the sampler"
+    SPINNING = "most of the CPU time is spin, so the sampler displaces little work"
+    FULL = "the workload works on every CPU"
+
+
+class Allowance(NamedTuple):
+    full: float  # the share of one CPU under Load.FULL
+    spare: float  # and otherwise
+    shortest_s: float  # between two runs
+    longest_s: float
+
+
+STACKS = Allowance(0.010, 0.03, 0.0, 0.0187)  # `longest_s` keeps them above 50 a second
+COUNTERS_ALONE = Allowance(0.011, 0.04, 0.0, 1.0)  # the samples, where no stack is read
+COUNTERS = Allowance(0.0015, 0.015, 0.0, 1.0)  # beside the stacks, for threads that perf does not sample
+BIRTHS = Allowance(0.0005, 0.01, 0.01, 0.25)
+LIBRARIES = Allowance(0.0001, 0.01, 0.03, 1.0)
+WINDOWS = Allowance(0.002, 0.012, 0.1, 2.0)
+
+
+def load_of(window: Window, cpus: int) -> Load:
+    busy = [sum(usage.amounts) for usage in window.usages]
+    cores, spin_s = sum(busy) / window.length_s, sum(usage.amounts[1] for usage in window.usages)
+    workers_share = 1 - 1 / max(cores, 2)
+    if spin_s > min(2 * workers_share * _MOSTLY_SPIN_OF_TWO, _MOSTLY_SPIN_OF_MANY) * sum(busy):
+        return Load.SPINNING
+    # A full team that pauses at times also leaves no CPU free for most of the time.
+    busy_threads = sum(seconds > window.length_s / 2 for seconds in busy)
+    return Load.FULL if max(cores, busy_threads) > cpus - max(0.5, cpus / 16) else Load.SPARE
+
+
+def _share(allowance: Allowance, interval_s: float, load: Load) -> float:
+    return max(_USUAL_INTERVAL_S / interval_s, 1.0) * (allowance.full if load is Load.FULL else allowance.spare)
+
+
+def _longest(allowance: Allowance, cost_s: float) -> float:
+    return max(allowance.longest_s, cost_s / _HIGHEST_SHARE)
+
+
+class Budget:
+    """Of one job. It is told what each run cost, and says when the next is `due`."""
+
+    def __init__(self, allowance: Allowance, started: float, interval_s: float) -> None:
+        self._allowance, self._interval_s = allowance, interval_s
+        self._paid_at = -math.inf  # when its share will have paid for all its runs so far
+        self.due = started + allowance.shortest_s
+
+    def charge(self, now: float, cost_s: float, load: Load) -> None:
+        paid_at = max(self._paid_at, now - _SAVINGS_S) + cost_s / _share(self._allowance, self._interval_s, load)
+        self._paid_at = min(paid_at, now + _longest(self._allowance, cost_s))
+        self.due = max(self._paid_at, now + self._allowance.shortest_s)
+
+
+class SamplingBudget:
+    """The samples' budget. Time is cut into steps, and a sample falls anywhere in its step with equal chance."""
+
+    def __init__(self, allowance: Allowance, started: float, interval_s: float, chance: random.Random) -> None:
+        self._allowance, self._started, self._interval_s, self._random = allowance, started, interval_s, chance.random
+
+    def plan(self, now: float, cost_s: float, load: Load) -> list[float]:
+        """The next times after `now` for samples of that cost, latest first.
+
+        Several are planned at once because the workload cools the caches, which makes any code at a wake-up expensive.
+        """
+        gap_s = min(cost_s / _share(self._allowance, self._interval_s, load), _longest(self._allowance, cost_s))
+        age_s, times = now - self._started, list[float]()
+        while not times or (times[-1] < now + _PLAN_AHEAD_S and len(times) < _MOST_PLANNED):
+            step_s = self._interval_s / (_FINE_STEPS if load is Load.SPINNING else 1)
+            if age_s < _YOUNG_S:
+                step_s = min(step_s, _USUAL_INTERVAL_S / _FINE_STEPS)
+            due_s = age_s + gap_s * (0.75 + self._random() / 2)
+            age_s = (max(age_s // step_s + 1, due_s // step_s) + self._random()) * step_s
+            times.append(self._started + age_s)
+        return times[::-1]

@@ -1,0 +1,113 @@
+"""One recording: run each probe when its budget allows, and pass its events on. Runs in the sampler."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+
+from nbcpu.recording.events import LONGEST_TAIL_S, CellEnded, Event, LibrarySeen, Sampled, StackSample, clock
+from nbcpu.recording.probes.python_stack import StackReader
+from nbcpu.recording.probes.workload import Workload
+from nbcpu.recording.sampler import budget
+from nbcpu.recording.sampler.budget import Allowance, Budget, Load, SamplingBudget
+
+_TAIL_STEPS_S = 0.002, 0.01  # the first window of the tail, and the longest
+_WINDOW_DELAY_S = 0.05  # a window that is due waits this long for a sample's wake-up, before it gets its own
+_TRIAL_SAMPLES = 3  # the first ones, whose cost is not known yet
+_ONE_BUSY_CORE = 0.05, 1.3  # only the diagnosis of such a load needs to know the library
+
+
+class Session:
+    """Its user sleeps until `wake_at` and calls `advance`, over and over; then `end_cell`, and perhaps `watch_tail`."""
+
+    def __init__(self, workload: Workload, stack: StackReader | None, emit: Callable[[Event], None]) -> None:
+        self._workload, self._stack, self._emit = workload, stack, emit
+        self.suspended_at: StackSample | None = None
+        self._cpus, interval_s = len(workload.target.machine.allowed), workload.target.interval_s
+        self._load = Load.SPARE
+        self.wake_at = self._ended = started = workload.begin()
+        self._samples: list[tuple[float, StackSample | None]] = []  # passed on in one go, which is cheaper
+
+        def budget_of(allowance: Allowance) -> Budget:
+            return Budget(allowance, started, interval_s)
+
+        allowance = budget.STACKS if stack else budget.COUNTERS_ALONE
+        self._sampling = SamplingBudget(allowance, started, interval_s, random.Random())
+        self._planned = self._sampling.plan(started, 0.0, self._load)[-_TRIAL_SAMPLES:]
+        self._taken = 0  # samples since they were last planned
+        longest_s = min(budget.WINDOWS.longest_s, workload.longest_window_s)
+        self._window_budget = budget_of(budget.WINDOWS._replace(longest_s=longest_s))
+        self._poll_budget = budget_of(budget.COUNTERS._replace(shortest_s=interval_s / 2))
+        self._birth_budget, self._library_budget = budget_of(budget.BIRTHS), budget_of(budget.LIBRARIES)
+        self._choose_jobs(cores=0.0)
+        self._spent_s = time.thread_time()  # when samples were last planned, plus what other jobs took since
+
+    def advance(self) -> None:
+        """Do whatever is due. The other jobs share the samples' wake-ups, whose cost the samples bear."""
+        now, planned = clock(), self._planned
+        if now >= planned[-1]:
+            if self._stack is None:
+                self._workload.poll()
+            self._samples.append((now, (self._stack and self._stack.sample()) or self.suspended_at))
+            self._taken += 1
+            while planned and planned[-1] <= now:
+                planned.pop()
+            if not planned:
+                self._plan_samples(now)
+        for job_budget, job in self._jobs:
+            if now >= job_budget.due:
+                before_s = time.thread_time()
+                job()
+                cost_s = time.thread_time() - before_s
+                job_budget.charge(now, cost_s, self._load)
+                self._spent_s += cost_s
+        self.wake_at = min(self._planned[-1], self._window_budget.due + _WINDOW_DELAY_S)
+
+    def add_stack(self, stack: StackSample) -> None:
+        """One that was sampled elsewhere, just now."""
+        self._samples.append((clock(), stack))
+
+    def end_cell(self) -> None:
+        self._emit_samples()
+        self._ended = self._workload.close_last_window().end
+        self._emit(CellEnded())
+
+    def watch_tail(self, wait: Callable[[float], bool]) -> None:
+        """Keep recording until the pools are quiet. `wait` sleeps that long, and returns True to give up."""
+        (step_s, longest_s), give_up = _TAIL_STEPS_S, False
+        latest = self._ended + LONGEST_TAIL_S - step_s
+        while not give_up and self._workload.pools_busy() and (left_s := latest - clock()) > 0:
+            give_up = wait(min(step_s, left_s))
+            self._workload.close_window()
+            step_s = min(2 * step_s, longest_s)
+
+    def _plan_samples(self, now: float) -> None:
+        before_s, self._spent_s = self._spent_s, time.thread_time()
+        self._planned = self._sampling.plan(now, (self._spent_s - before_s) / self._taken, self._load)
+        self._taken = 0
+
+    def _choose_jobs(self, cores: float) -> None:
+        workload, (least, most) = self._workload, _ONE_BUSY_CORE
+        self._jobs = [(self._birth_budget, workload.look_for_births)]
+        if self._stack and workload.needs_polls:
+            self._jobs.append((self._poll_budget, workload.poll))
+        if self._stack and workload.source != "perf" and least < cores < most:
+            self._jobs.append((self._library_budget, self._guess_library))
+        self._jobs.append((self._window_budget, self._close_window))
+
+    def _guess_library(self) -> None:
+        if self._stack and (library := self._stack.library()):
+            self._emit(LibrarySeen(library))
+
+    def _emit_samples(self) -> None:
+        samples, self._samples = self._samples, []
+        for at, stack in samples:
+            self._emit(Sampled(at, stack))
+
+    def _close_window(self) -> None:
+        self._emit_samples()
+        window = self._workload.close_window()
+        self._load = budget.load_of(window, self._cpus)
+        self._workload.plan_perf(window, full=self._load is Load.FULL, spinning=self._load is Load.SPINNING)
+        self._choose_jobs(sum(sum(usage.amounts) for usage in window.usages) / window.length_s)

@@ -1,0 +1,73 @@
+"""Record another process, or a command that this one starts. Runs in the caller, whose thread is the sampler."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+
+import psutil
+
+from nbcpu.model.cpus import Cpus
+from nbcpu.model.errors import NbcpuError
+from nbcpu.model.profile import Profile
+from nbcpu.recording.builder.builder import Builder
+from nbcpu.recording.events import Finished, Target, clock
+from nbcpu.recording.probes.workload import Workload
+from nbcpu.recording.sampler.session import Session
+from nbcpu.system import current_system
+from nbcpu.system.describe import describe_machine
+
+_STOP_CHECK_S = 0.05
+
+Ending = Callable[[], tuple[str, tuple[str, ...]]]  # gives the outcome, and notices to put first
+
+
+def watch(
+    pid: int,
+    *,
+    kind: str,
+    title: str | None,
+    interval_s: float,
+    should_stop: Callable[[], bool],
+    launch: Callable[[], None] | None = None,
+    cpus: Cpus | None = None,
+    ending: Ending | None = None,
+) -> Profile:
+    """Record until `should_stop`, or until the workload has ended.
+
+    With `launch`, `pid` is this process, which is left out, and `launch` starts the workload, on `cpus` if given.
+    """
+    if launch is None:
+        _check_watchable(pid)
+    system, machine, builder = current_system(), describe_machine(pid), Builder()
+    target = Target(pid, dataclasses.replace(machine, allowed=cpus or machine.allowed), interval_s, kind, title)
+    with contextlib.closing(Workload(system, target, [os.getpid()], builder.add)) as workload:
+        session = Session(workload, None, builder.add)
+        if launch:
+            launch()
+        with system.prompt_wakeups():  # only now, or the workload would inherit it
+            while workload.is_alive() and not should_stop():
+                time.sleep(min(max(session.wake_at - clock(), 0.0), _STOP_CHECK_S))
+                session.advance()
+        session.end_cell()
+    builder.add(Finished(*ending()) if ending else Finished())
+    return builder.snapshot()
+
+
+def _check_watchable(pid: int) -> None:
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            raise NbcpuError(f"process {pid} has ended")
+        process.environ()
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise NbcpuError(f"there is no process {pid}") from None
+    except psutil.AccessDenied:
+        raise NbcpuError(f"process {pid} is another user's; attach as that user, or as root") from None
+    if pid == os.getpid() or not psutil.pid_exists(pid) or not process.cmdline():
+        raise NbcpuError(
+            f"{pid} is not a process that can be profiled: it is a thread, or the system's, or nbcpu itself"
+        )

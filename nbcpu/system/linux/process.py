@@ -1,0 +1,139 @@
+"""Find and read processes and threads through /proc. Runs in any process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Collection
+
+from nbcpu.system.linux import procfs
+from nbcpu.system.linux.memory import AddressSpace
+from nbcpu.system.linux.procfs import TICK_S, ProcFile
+from nbcpu.system.process import ProcessFinder, ProcessReader, ProcessStatus, RunTimes, ThreadInfo, ThreadReader
+
+
+class ProcThread(ThreadReader):
+    def __init__(self, pid: int, tid: int, has_schedstat: bool) -> None:
+        self._tid = tid
+        self._stat = ProcFile(f"/proc/{pid}/task/{tid}/stat")
+        self._schedstat = ProcFile(f"/proc/{pid}/task/{tid}/schedstat") if has_schedstat else None
+
+    def run_times(self, often: bool) -> RunTimes | None:
+        if self._schedstat:
+            return procfs.parse_schedstat(self._schedstat.read(often))
+        info = self.info(often)
+        return RunTimes(round((info.user_s + info.sys_s) * 1e9)) if info else None
+
+    def info(self, often: bool) -> ThreadInfo | None:
+        if (stat := procfs.parse_stat(self._stat.read(often))) is None:
+            return None
+        user_s, sys_s = stat.user_ticks * TICK_S, stat.sys_ticks * TICK_S
+        return ThreadInfo(self._tid, user_s, sys_s, stat.name, stat.state == "R", stat.cpu, None, stat.page_faults)
+
+    def close(self) -> None:
+        self._stat.close()
+        if self._schedstat:
+            self._schedstat.close()
+
+
+class ProcProcess(ProcessReader):
+    memory: AddressSpace
+
+    def __init__(self, pid: int, stat: procfs.Stat, has_schedstat: bool) -> None:
+        self.pid, self.status, self.memory = pid, _status(stat), AddressSpace(pid)
+        self._first_stat, self._has_schedstat = stat, has_schedstat
+
+    def read_status(self) -> bool:
+        if stat := self._read_stat():
+            self.status = _status(stat)
+        return stat is not None
+
+    def cpu_time(self) -> float | None:
+        try:
+            return time.clock_gettime(~self.pid << 3 | 2)  # what clock_getcpuclockid() returns
+        except OSError:
+            stat = self._read_stat()
+            return (stat.user_ticks + stat.sys_ticks) * TICK_S if stat else None
+
+    def thread_ids(self, known: Collection[int]) -> list[int]:
+        folder = f"/proc/{self.pid}/task"
+        listed = procfs.numbered(folder)
+        # A listing can skip a thread while others end.
+        skipped = (tid for tid in known if tid not in listed and os.path.exists(f"{folder}/{tid}"))
+        return sorted([*listed, *skipped], key=lambda tid: (tid != self.pid, tid))
+
+    def is_main(self, tid: int) -> bool:
+        return tid == self.pid
+
+    def thread(self, tid: int) -> ThreadReader:
+        return ProcThread(self.pid, tid, self._has_schedstat)
+
+    def command(self) -> list[str]:
+        return procfs.command_line(self.pid)
+
+    def environment(self) -> dict[str, str] | None:
+        return procfs.environment(self.pid)
+
+    def libraries(self) -> list[str]:
+        return [mapping.path for mapping in self.memory.code]
+
+    def io(self) -> tuple[int, int] | None:
+        counters = procfs.parse_counters(procfs.read(f"/proc/{self.pid}/io"))
+        with contextlib.suppress(KeyError):
+            return counters["rchar"] + counters["wchar"], counters["syscr"] + counters["syscw"]
+        return None
+
+    def _read_stat(self) -> procfs.Stat | None:
+        """None also if the id has passed to another process."""
+        stat = procfs.parse_stat(procfs.read(f"/proc/{self.pid}/stat"))
+        return stat if stat and stat.start_ticks == self._first_stat.start_ticks else None
+
+
+class ProcFinder(ProcessFinder):
+    def __init__(self, root: int, hidden: Collection[int], has_schedstat: bool) -> None:
+        self._root, self._hidden, self._has_schedstat = root, hidden, has_schedstat
+        self._strangers: set[int] = set()
+        self._loadavg = ProcFile("/proc/loadavg")  # it ends with the last id that Linux handed out
+        self._newest, self._searches_due = b"", 0
+
+    def may_have_news(self) -> bool | None:
+        newest = (self._loadavg.read(True) or b"").rpartition(b" ")[2].strip()
+        if newest in (b"", b"0"):
+            return None
+        if newest != self._newest:  # a task shows in /proc a moment after it gets its id, so search twice
+            self._newest, self._searches_due = newest, 2
+        self._searches_due -= 1
+        return self._searches_due >= 0
+
+    def find_new(self, known: Collection[int]) -> list[ProcessReader]:
+        pids, family = procfs.numbered("/proc"), set(known)
+        self._strangers &= pids
+        new = {pid: procfs.parse_stat(procfs.read(f"/proc/{pid}/stat")) for pid in pids - self._strangers - family}
+        found: list[ProcessReader] = []
+        while generation := [
+            ProcProcess(pid, stat, self._has_schedstat)
+            for pid, stat in new.items()
+            if stat and pid not in family and (pid == self._root or (stat.parent in family and pid not in self._hidden))
+        ]:
+            found += generation
+            family.update(process.pid for process in generation)
+        self._strangers |= new.keys() - family
+        return found
+
+    def close(self) -> None:
+        self._loadavg.close()
+
+
+def _status(stat: procfs.Stat) -> ProcessStatus:
+    return ProcessStatus(
+        name=stat.name,
+        parent=stat.parent,
+        threads=stat.threads,
+        sys_s=stat.sys_ticks * TICK_S,
+        children_s=(stat.child_user_ticks + stat.child_sys_ticks) * TICK_S,
+        children_sys_s=stat.child_sys_ticks * TICK_S,
+        zombie=stat.state == "Z" and stat.threads <= 1,  # it also reads Z when only its main thread has ended
+        forked=stat.forked,
+        resident_pages=stat.resident_pages,
+    )

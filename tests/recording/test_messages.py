@@ -1,0 +1,39 @@
+import os
+
+import pytest
+
+from nbcpu.recording import messages
+from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Target
+from nbcpu.recording.interpreter import Interpreter
+from tests.streams import simulate, team, two_sockets
+
+
+@pytest.fixture
+def channel():
+    ends = os.pipe()
+    yield messages.Channel(*ends)
+    for end in ends:
+        os.close(end)
+
+
+def test_each_message_arrives_as_itself(channel):
+    machine = two_sockets(2)
+    sent = [
+        messages.Start(Target(1, machine, cell=Cell("a\udcff", "x\ny")), "perf", (2, 3), Interpreter(2**47, None)),
+        messages.Ready(True),
+        messages.Suspended(3),
+        messages.LineSeen(3, False),
+        messages.Stop(),
+        messages.Stopped(),
+        messages.Report(KernelSeen(thread_names={"7": "a"}), (Limited(Limit.SAMPLER_STOPPED),), Finished("error")),
+        messages.Recorded(simulate(machine, team(2, range(2), work=1.0), 0.1)),
+    ]
+    assert {type(message) for message in sent} == set(messages.Message.__args__)
+    for message in sent:
+        channel.send(message)
+    assert [channel.receive(0) for _ in range(len(sent) + 1)] == [*sent, None]
+
+
+def test_a_side_that_does_not_read_cannot_block_the_other(channel):
+    with pytest.raises(TimeoutError):
+        channel.send(messages.LineSeen(1, False, "x" * 2**21), timeout_s=0.0)
