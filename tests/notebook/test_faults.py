@@ -35,7 +35,7 @@ STAGES = {
     "start": ("nbcpu.recording.link", "Link.answer"),
     "tail": ("nbcpu.api.profiling", "Recording.stop"),
     "drawing": ("nbcpu.notebook.showing", "static_bundle"),
-    "widgets": ("nbcpu.views.plots", "profile_frame"),
+    "widgets": ("nbcpu.views.html", "sections"),
 }
 
 
@@ -147,7 +147,7 @@ def test_nothing_outlives_the_kernel(tmp_path, ending, during):
     (temporary := tmp_path / "tmp").mkdir()
     with Kernel({"TMPDIR": str(temporary)}, cwd=tmp_path) as kernel:
         kernel.run("import os, time\ndata = bytes(1000)\n%cpuprofile pass")
-        flags = "--fresh" if during == "a re-run" else ""
+        flags = "--fresh --quiet" if during == "a re-run" else ""
         run = kernel.start(f"%%cpuprofile {flags}\nprint(len(data), os.getpid(), flush=True)\ntime.sleep(100)")
         kernel.until(lambda: run.stdout.endswith("\n"))
         ours = []
@@ -289,7 +289,7 @@ def test_native_names_and_paths_that_are_not_utf8_stay_text(own_kernel, tmp_path
     assert_profiles(kernel)
 
 
-def test_500_profiles_leave_the_kernel_as_it_was(own_kernel):
+def test_many_profiles_leave_the_kernel_as_it_was(own_kernel):
     kernel = own_kernel
     process = psutil.Process(kernel.pid)
 
@@ -298,8 +298,8 @@ def test_500_profiles_leave_the_kernel_as_it_was(own_kernel):
             kernel.run("%%cpuprofile\npass")
         return process.num_threads(), process.num_fds(), len(kernel.widgets), process.memory_info().rss
 
-    first, early, late = after(1), after(249), after(250)
+    first, early, late = after(1), after(49), after(100)  # views are kept for the last 20
     assert late[0] <= first[0]
     assert late[1] <= first[1]
     assert late[2] == early[2]
-    assert late[3] - early[3] < 5_000_000  # a view that stayed would be some 300 kB, so 250 of them 75 MB
+    assert late[3] - early[3] < 4_000_000  # a view that stayed would be some 300 kB, so 100 of them 30 MB

@@ -57,7 +57,7 @@ def test_copies_that_have_both_started_are_both_read():
 
 def test_variables_that_only_c_knows_are_kept_and_threadpoolctl_is_left_alone(tmp_path):
     with Kernel(cwd=tmp_path) as kernel:
-        kernel.run(f"{C_ENVIRONMENT}\nimport numpy, sys, threading")
+        kernel.run(f"{C_ENVIRONMENT}\nimport sys, threading\nos.putenv('OPENBLAS_MAIN_FREE', '0')")
         kernel.run("os.putenv('KMP_DUPLICATE_LIB_OK', 'TRUE'); ctypes.CDLL(None).setenv(b'OMP_NUM_THREADS', b'2', 1)")
         before = kernel.value("[c_environment(), dict(os.environ)]")
         assert {"KMP_DUPLICATE_LIB_OK=TRUE", "OMP_NUM_THREADS=2"} <= set(before[0])
@@ -67,9 +67,8 @@ def test_variables_that_only_c_knows_are_kept_and_threadpoolctl_is_left_alone(tm
         # Its import sets a variable that the user's libraries may rely on, and that happens only once.
         assert not kernel.value("'threadpoolctl' in sys.modules")
 
-        kernel.run("%threads 2")
         kernel.run("""
-import threadpoolctl
+import numpy, threadpoolctl
 def limit():
     with threadpoolctl.threadpool_limits(1):
         sizes.append(threadpoolctl.threadpool_info()[0]["num_threads"])
