@@ -116,7 +116,7 @@ class Thread:
     ended_s: float | None = None
     page_faults: int | None = None
     switches: int | None = None  # times it was given a CPU
-    waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see docs/measuring.md
+    waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see recording/probes/sleep.py
     libraries: dict[str, float] = field(default_factory=dict)  # seconds of work by native library
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from nbcpu.api.profiling import Cell, Profile, Recording
 from nbcpu.api.threads import limited
@@ -37,8 +37,7 @@ async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) ->
             return Recorded(result.ending, forked=True)
 
         def stop() -> None:
-            record = recording.stop(result.ending.outcome)._record
-            result.profile = Profile(replace(record, notices=not_set + record.notices))
+            result.profile = recording.stop(result.ending.outcome, not_set)
 
         if started:
             _attempt(stop, "the recording failed", result)

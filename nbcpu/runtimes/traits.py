@@ -14,8 +14,6 @@ from nbcpu.runtimes.known.torch import rank_in as rank_in
 from nbcpu.runtimes.registry import kind_of_file, kind_owning, kinds
 from nbcpu.runtimes.runtime import Imported, SharedLibrary
 
-names_its_process = is_loader_worker  # MOVED
-
 _WORKER_ARGUMENTS = {
     "--multiprocessing-fork",
     "joblib.externals.loky.backend.popen_loky_posix",

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from nbcpu.model.settings import Settings
-from nbcpu.runtimes.environment import Changes as Changes  # MOVED: runtimes.environment
-from nbcpu.runtimes.environment import apply_environment as apply_environment  # MOVED: runtimes.environment
-from nbcpu.runtimes.environment import change_environment as change_environment  # MOVED: runtimes.environment
-from nbcpu.runtimes.environment import start_environment as start_environment  # MOVED: runtimes.environment
+from nbcpu.runtimes.environment import Changes
 from nbcpu.runtimes.registry import kinds
 from nbcpu.runtimes.runtime import SharedLibrary
 

@@ -32,7 +32,7 @@ def sabotage(module, path, action):
     setattr(owner, name, once)
 """
 STAGES = {
-    "start": ("nbcpu.recording.link", "Link.answer"),
+    "start": ("nbcpu.recording.client.link", "Link.answer"),
     "tail": ("nbcpu.api.profiling", "Recording.stop"),
     "drawing": ("nbcpu.notebook.showing", "static_bundle"),
     "widgets": ("nbcpu.views.html", "sections"),

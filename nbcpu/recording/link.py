@@ -1,1 +1,0 @@
-from nbcpu.recording.client.link import Link as Link  # MOVED
