@@ -17,7 +17,12 @@ SMALLER = {
     "tour": {"range(3)": "range(1)", "range(150)": "range(80)", "range(30)": "range(15)"},
     "1-sleeping-server": {"range(40)": "range(15)"},
     "2-half-the-time-in-sys": {"batches(400)": "batches(200)", "--threads 1,2,4,8,16": "--threads 1,2"},
-    "3-private-training": {"STEPS = 300": "STEPS = 40", "--jobs 4": "--jobs 2", "loader, 100)": "loader, 50)"},
+    "3-private-training": {
+        "STEPS = 300": "STEPS = 40",
+        "--budget 40": "--budget 15",
+        "--jobs 4": "--jobs 2",
+        "loader, 100)": "loader, 50)",
+    },
     "4-half-the-machine": {},
     "5-only-one-core": {},
 }

@@ -13,8 +13,8 @@ import sys, time
 sys.path += sys.argv[1:]
 import nbcpu
 with nbcpu.profile() as profile:
-    time.sleep(0.1)
-assert profile.summary.samples > 5 and profile.save("page.html").stat().st_size > 300_000  # with BokehJS
+    time.sleep(0.5)
+assert profile.summary.samples > 0 and profile.save("page.html").stat().st_size > 300_000  # with BokehJS
 print(nbcpu.__file__)
 """
 

@@ -36,7 +36,7 @@ class StartError(NbcpuError):
 
 class Command:
     def __init__(self, argv: list[str], signals: Signals, duration_s: float | None) -> None:
-        self._argv, self._signals, self.duration_s = argv, signals, duration_s
+        self._argv, self._signals, self._duration_s = argv, signals, duration_s
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
         self._told_to_end: float | None = None
@@ -63,15 +63,15 @@ class Command:
         if not self._is_running(self._process):
             return True
         now = time.monotonic()
-        self.out_of_time = self.duration_s is not None and now - self._started >= self.duration_s
+        self.out_of_time = self._duration_s is not None and now - self._started >= self._duration_s
         return self.out_of_time or (self._told_to_end is not None and now - self._told_to_end >= _GRACE_S)
 
-    @property
-    def outcome(self) -> str:
-        status = None if self._process is None else self._process.returncode
-        if self._signalled and not self.out_of_time:
-            return "interrupted"
-        return "error" if status else "ok"
+    def ending(self) -> tuple[str, tuple[str, ...]]:
+        """The profile's outcome and notices, once the recording is over."""
+        outcome = "error" if self._process and self._process.returncode else "ok"
+        if self.out_of_time:
+            return outcome, (f"The command was ended after {self._duration_s:g} s, as --duration asks.",)
+        return "interrupted" if self._signalled else outcome, ()
 
     def end(self) -> None:
         """Ends the command and its descendants: SIGTERM, then SIGKILL for those that remain."""

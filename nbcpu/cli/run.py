@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 
 from nbcpu.api.profiling import run_command
@@ -11,7 +10,6 @@ from nbcpu.cli.command import PASSED_ON, Command, StartError
 from nbcpu.cli.output import output_path, save_and_report
 from nbcpu.cli.signals import Signals
 from nbcpu.model.flags import Flags
-from nbcpu.model.profile import Profile
 
 
 def run(flags: Flags, argv: list[str]) -> int:
@@ -19,22 +17,15 @@ def run(flags: Flags, argv: list[str]) -> int:
     with Signals(PASSED_ON) as signals:
         command = Command(argv, signals, flags.get("--duration"))
         try:
-            profile = run_command(argv, command.launch, flags.settings, flags.interval_s, command.should_stop)
-            record = _with_outcome(profile._record, command)
+            profile = run_command(
+                argv, command.launch, flags.settings, flags.interval_s, command.should_stop, command.ending
+            )
             if command.out_of_time:
                 command.end()
-            saved = save_and_report(record, output, sys.stderr)
+            saved = save_and_report(profile._record, output, sys.stderr)
         except StartError as error:
             console.say(str(error))
             return error.status
         finally:
             status = command.wait()  # whatever became of the recording, the command is not cut short
     return (0 if command.out_of_time else status) or int(not saved)
-
-
-def _with_outcome(record: Profile, command: Command) -> Profile:
-    notices = record.notices
-    if command.out_of_time:
-        notices = (f"The command was ended after {command.duration_s:g} s, as --duration asks.", *notices)
-    summary = dataclasses.replace(record.summary, outcome=command.outcome)
-    return dataclasses.replace(record, summary=summary, notices=notices)

@@ -158,7 +158,7 @@ def test_killing_nbcpu_leaves_no_command_behind():
 def test_the_duration_ends_even_a_stubborn_family(tmp_path):
     script = "trap '' TERM; (sleep 100 & echo $!); setsid sleep 100 & echo $!; wait"
     ran = nbcpu("run", "--duration", "1", "-o", tmp_path / "p.nbcpu", "--", "sh", "-c", script)
-    assert ran.returncode == 0
+    assert (ran.returncode, "ended after 1 s" in ran.stderr) == (0, True)
     assert [is_gone(int(pid)) for pid in ran.stdout.split()] == [True, True]
     assert 1 <= load_profile(tmp_path / "p.nbcpu").summary.wall_s < 3
 
