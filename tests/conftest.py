@@ -18,6 +18,6 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def perf():
     """Skips where perf is denied, as in a default container."""
-    code = "import os; from nbcpu.recording.perf import Ring; Ring(os.getpid(), 1.0)"
+    code = "import os; from nbcpu.system import current_system; current_system().open_ring(os.getpid(), 1.0)"
     if os.environ.get("NBCPU_SOURCES") or subprocess.run([sys.executable, "-c", code], capture_output=True).returncode:
         pytest.skip("perf_event_open is not allowed here")

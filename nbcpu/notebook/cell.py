@@ -7,7 +7,6 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from nbcpu import cells
-from nbcpu.cells import Ending as Ending  # MOVED
 from nbcpu.notebook.coroutines import follow
 from nbcpu.notebook.interrupts import InterruptHold, waking_the_loop
 
@@ -65,7 +64,7 @@ class UserCell:
         shared: dict[str, Any] = self._shell.user_global_ns
         return shared if self._local_ns is None else {**shared, **self._local_ns}
 
-    async def run(self, hold: InterruptHold, suspended_at: Callable[[int], None]) -> Ending:
+    async def run(self, hold: InterruptHold, suspended_at: Callable[[int], None]) -> cells.Ending:
         """Never raises. Interrupt reaches the code as usual, and is held again once that has ended."""
 
         async def wait_for(step: Coroutine[Any, Any, Any]) -> Any:

@@ -23,7 +23,7 @@ from nbcpu.experiments.inputs.shared_memory import release_blocks
 from nbcpu.experiments.trials.child.fingerprint import take_fingerprint
 from nbcpu.experiments.trials.child.work import WorkRunner
 from nbcpu.experiments.trials.messages import Fingerprint, TrialRequest
-from nbcpu.recording.recorder import Cell, Recorder
+from nbcpu.recording.client.recorder import Cell, Recorder
 
 _FILENAME = "<cell>"
 

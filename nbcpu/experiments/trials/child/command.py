@@ -10,7 +10,7 @@ import subprocess
 from nbcpu.experiments.errors import describe_exit
 from nbcpu.experiments.trials.child.work import WorkRunner
 from nbcpu.experiments.trials.messages import Work
-from nbcpu.recording.watch import watch
+from nbcpu.recording.sampler.watch import watch
 
 
 class CommandRunner(WorkRunner):

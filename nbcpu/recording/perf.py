@@ -1,3 +1,0 @@
-from nbcpu.system import current_system
-
-Ring = current_system("perf").open_ring  # MOVED

@@ -1,1 +1,0 @@
-from nbcpu.recording.sampler.watch import watch as watch  # MOVED
