@@ -53,9 +53,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pairs", type=int, default=120)
     pairs = parser.parse_args().pairs
-    print(
-        f"| a cell that | unguarded, ms | guarded, ms | median ratio of {pairs} pairs (95% interval) |\n|---|---|---|---|"
-    )
+    print(f"| a cell that | unguarded, ms | guarded, ms | median ratio of {pairs} pairs (95% interval) |")
+    print("|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         with open("old", "wb") as file:
