@@ -1,6 +1,7 @@
 """How much each profiler slows a workload down, as a Markdown table for each workload.
 
-    python benchmarks/cost.py [--pairs N] [--rival-pairs N] [--seconds S] [--only WORKLOAD] [PROFILER ...]
+    python benchmarks/cost.py [--pairs N] [--rival-pairs N] [--seconds S] [--only WORKLOAD] [--keep FILE]
+                              [PROFILER ...]
 
 Each profiler gets a process of its own for each workload. A pair is one run with the profiler and one without, timed
 from inside, so that starting and reporting are left out. The run without lies in two halves around the other, which
@@ -23,6 +24,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -38,7 +40,6 @@ STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": "1000000000", "MALLOC_MMAP_THRESHOLD_":
 class Pair(NamedTuple):
     by_clock: float
     by_yardstick: float
-    samples_a_second: float | None
     stacks_a_second: float | None
     own_share: float | None
 
@@ -59,7 +60,7 @@ def serve(name: str, profiler: str) -> None:
         after = timed(workload, half)
         ratio = profiled.steps_s / (before.steps_s + after.steps_s)
         drift = profiled.yardsticks_s / (before.yardsticks_s + after.yardsticks_s)
-        amounts = counts.samples, counts.stacks, counts.pid and own_s
+        amounts = counts.stacks, counts.pid and own_s
         rates = (amount and amount / profiled.wall_s for amount in amounts)
         print("answer", json.dumps(Pair(ratio, ratio / drift, *rates)), flush=True)
 
@@ -97,15 +98,23 @@ def with_interval(ratios: list[float]) -> str:
 
 
 def row(profiler: str, pairs: list[Pair]) -> str:
-    by_clock, by_yardstick, *counted, shares = map(list, zip(*pairs, strict=True))
-    rates = ("none" if None in rates else f"{statistics.median(rates):.0f}" for rates in counted)
+    by_clock, by_yardstick, rates, shares = map(list, zip(*pairs, strict=True))
+    rate = "none" if None in rates else f"{statistics.median(rates):.0f}"
     share = "none" if None in shares else f"{statistics.fmean(shares):.2%}"
-    cells = profiler, with_interval(by_clock), with_interval(by_yardstick), *rates, share, str(len(pairs))
+    cells = profiler, with_interval(by_clock), with_interval(by_yardstick), rate, share, str(len(pairs))
     return f"| {' | '.join(cells)} |"
 
 
+def with_kept(file: Path, title: str, pairs: dict[str, list[Pair]]) -> dict[str, list[Pair]]:
+    kept = json.loads(file.read_text()) if file.exists() else {}
+    for name, new in pairs.items():
+        kept.setdefault(title, {}).setdefault(name, []).extend(new)
+    file.write_text(json.dumps(kept))
+    return {name: [Pair(*pair) for pair in kept[title][name]] for name in pairs}
+
+
 def stolen_share(before: Any, after: Any) -> str:
-    """Where a virtual machine's host is short of CPUs, even an idle one is not free to wake."""
+    """Where a virtual machine's hypervisor is short of CPUs, even an idle one is not free to wake."""
     if not hasattr(after, "steal"):
         return "an unknown share"
     stolen, user, system = (getattr(after, name) - getattr(before, name) for name in ("steal", "user", "system"))
@@ -118,6 +127,7 @@ def main() -> None:
     parser.add_argument("--rival-pairs", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=2.0, help="of one run")
     parser.add_argument("--only", choices=["training", "Python"], help="just that workload")
+    parser.add_argument("--keep", type=Path, help="add these pairs to that file's, and report them all")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("profilers", nargs="*", metavar="PROFILER", help=", ".join(PROFILERS))
     arguments = parser.parse_args()
@@ -126,8 +136,8 @@ def main() -> None:
     for workload, make in WORKLOADS.items():
         if arguments.only and arguments.only not in workload:
             continue
-        print(f"\n| {workload} | by the clock | by the yardstick | samples/s | stacks/s | own process | pairs |")
-        print("|---|---:|---:|---:|---:|---:|---:|")
+        print(f"\n| {workload} | by the clock | by the yardstick | stacks/s | own process | pairs |")
+        print("|---|---:|---:|---:|---:|---:|")
         names = [name for name in arguments.profilers or PROFILERS if make is training or name != "torch.profiler"]
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             servers = {name: stack.enter_context(start_server(workload, name, folder)) for name in names}
@@ -141,8 +151,10 @@ def main() -> None:
                 for name in random.sample(names, len(names)):
                     if name not in RIVALS or len(pairs[name]) < turn * arguments.rival_pairs / arguments.pairs:
                         pairs[name].append(run_pair(servers[name], arguments.seconds))
+            if arguments.keep:
+                pairs = with_kept(arguments.keep, f"{workload}, {arguments.seconds} s", pairs)
             print("\n".join(row(name, pairs[name]) for name in names))
-            print(f"\nThe host stole {stolen_share(before, psutil.cpu_times())} of the CPU time.", flush=True)
+            print(f"\nThe hypervisor took {stolen_share(before, psutil.cpu_times())} of the CPU time.", flush=True)
 
 
 if __name__ == "__main__":

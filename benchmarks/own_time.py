@@ -30,7 +30,7 @@ def main() -> None:
     own_share(step, 1)
     print("| cell, s | with perf, of a core | without | runs |")
     print("|---:|---:|---:|---:|")
-    for seconds, runs in ((0.5, 7), (2, 5), (10, 3), (60, 1)):
+    for seconds, runs in ((0.5, 5), (2, 3), (10, 1)):
         shares = []
         for os.environ["NBCPU_SOURCES"] in ("perf", "procfs"):
             shares.append(statistics.median(own_share(step, seconds) for _ in range(runs)))

@@ -1,4 +1,4 @@
-"""Each profiler that cost.py measures, set to 10 ms, as a context that counts its samples."""
+"""Each profiler that cost.py measures, set to 10 ms, as a context that counts its stack samples."""
 
 from __future__ import annotations
 
@@ -25,8 +25,7 @@ while not select.select([sys.stdin], [], [], 0.05)[0]:
 
 @dataclass
 class Counts:
-    samples: int | None = None
-    stacks: int | None = None  # the samples that showed where the Python code was
+    stacks: int | None = None  # the samples that showed where the Python code was, as counted
     pid: int | None = None  # of the profiler's own process, if it has one
 
 
@@ -58,7 +57,7 @@ def with_nbcpu() -> Counted:
 
     with nbcpu.profile() as profile:
         yield (counts := Counts(pid=helper_pids()[0]))
-    counts.samples, counts.stacks = profile.summary.samples, sum(line.samples for line in profile.lines)
+    counts.stacks = sum(line.samples for line in profile.lines)
 
 
 @contextlib.contextmanager
@@ -67,7 +66,7 @@ def with_pyinstrument() -> Counted:
 
     with pyinstrument.Profiler(interval=0.01) as profiler:
         yield (counts := Counts())
-    counts.samples = counts.stacks = profiler.last_session.sample_count
+    counts.stacks = profiler.last_session.sample_count
 
 
 @contextlib.contextmanager
@@ -78,7 +77,7 @@ def with_py_spy() -> Counted:
         spy.stdout.readline()  # it has attached
         yield (counts := Counts(pid=spy.pid))
         spy.send_signal(signal.SIGINT)
-        counts.samples = counts.stacks = int(re.findall(r"Samples: (\d+)", spy.stdout.read())[0])
+        counts.stacks = int(re.findall(r"Samples: (\d+)", spy.stdout.read())[0])
 
 
 @contextlib.contextmanager
@@ -93,7 +92,7 @@ def with_scalene() -> Counted:
     yield (counts := Counts())
     scalene_profiler.stop()
     processor.process_cpu_sample = process
-    counts.samples = counts.stacks = len(calls)
+    counts.stacks = len(calls)
 
 
 @contextlib.contextmanager
@@ -116,10 +115,9 @@ def with_psutil_thread() -> Counted:
 
     thread = threading.Thread(target=poll)
     thread.start()
-    yield (counts := Counts())
+    yield Counts()  # it reads no stacks
     done.set()
     thread.join()
-    counts.samples = len(readings)
 
 
 PROFILERS = {

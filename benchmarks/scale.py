@@ -1,23 +1,20 @@
-"""The sampler with many threads, and the ledger over long runs on many cores, as two Markdown tables.
+"""The sampler with many threads, and the builder over long runs on many cores, as two Markdown tables.
 
     python benchmarks/scale.py
 
 The first is real: processes whose threads mostly sleep, recorded under the usual limits on descriptors and locked
-memory. The second feeds built samples through the sampler's own code to the ledger, each run in a new process, then
+memory. The second feeds built samples through the sampler's own code to the builder, each run in a new process, then
 diagnoses and draws the result. Building the samples is not timed, and nor is reading /proc, which a real run adds.
-The sizes take turns, since a shared machine's speed drifts.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
 import json
 import os
 import random
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -30,8 +27,8 @@ from nbcpu.model.profile import Profile
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-SECONDS = 10
-SIZES, ROUNDS = [(128, 36), (1280, 36), (128, 360), (128, 3600)], 7  # busy cores, and seconds
+SECONDS = 5
+SIZES = [(128, 36), (1280, 36), (128, 3600)]  # busy cores, and seconds
 # Each process has one thread that wakes 20 times a second; the others wake once a second.
 SLEEPER = """
 import sys, threading, time
@@ -76,30 +73,32 @@ def built_samples(threads: int, period_s: float, window_s: float) -> Iterator[li
 
 
 def built_run(cores: int, seconds: int) -> tuple[Profile, float]:
-    """The profile, and the CPU time that the ledger took."""
+    """The profile, and the CPU time that the builder took."""
     from nbcpu.model.codec import from_plain, to_plain
-    from nbcpu.recording.ledger import Ledger
-    from nbcpu.recording.perf import Hits
-    from nbcpu.recording.spans import placed
-    from tests.streams import team, two_sockets, windows
+    from nbcpu.recording.builder.builder import Builder
+    from nbcpu.recording.events import Usage
+    from nbcpu.recording.probes.placement import spans_from_samples
+    from nbcpu.system.process import AddressSamples
+    from tests.streams import births, started, team, two_sockets, windows
 
-    machine, period_s, window_s, fed_s = two_sockets(cores), 0.04, 2.0, 0.0  # as for a large team that works
-    ledger, samples = Ledger(machine, 1, 0.0, 0.01), built_samples(cores, period_s, window_s)
+    machine, period_s, window_s, fed_s = two_sockets(cores), 0.08, 2.0, 0.0  # as for a large team that works
+    builder, threads = Builder(), team(cores, range(cores), work=0.8, spin=0.2)
+    for event in (started(machine), *births(threads)):
+        builder.add(event)
+    samples = built_samples(cores, period_s, window_s)
     gc.freeze()  # as the sampler does
-    for window in windows(machine, team(cores, range(cores), work=0.8, spin=0.2), seconds, window_s=window_s):
+    for window in windows(machine, threads, seconds, window_s=window_s):
         waits = next(samples)
         times = [round((window.start + (index + 0.5) * period_s) * 1e9) for index in range(len(waits[0]))]
-        started = time.process_time()
+        before_s = time.process_time()
         for index, (usage, waiting) in enumerate(zip(window.usages, waits, strict=True)):
             (whole,), share = usage.spans, sum(waiting) / len(waiting)
             whole = whole._replace(work=whole.busy * (1 - share), spin=whole.busy * share)
-            window.usages[index] = placed(
-                usage.task, Hits([], times, [whole.cpu] * len(times), period_s), waiting, whole
-            )
-        ledger.add(window)
-        fed_s += time.process_time() - started
-    record = ledger.profile(seconds, 0.0)
-    record = dataclasses.replace(record, summary=dataclasses.replace(record.summary, spin_method="measured"))
+            spans = spans_from_samples(AddressSamples([], times, [whole.cpu] * len(times), period_s), waiting, whole)
+            window.usages[index] = Usage(usage.key, spans, measured=True)
+        builder.add(window)
+        fed_s += time.process_time() - before_s
+    record = builder.snapshot()
     return from_plain(Profile, json.loads(json.dumps(to_plain(record)))), fed_s  # as it travels to the kernel
 
 
@@ -126,13 +125,11 @@ def main() -> None:
     for os.environ["NBCPU_SOURCES"] in ("perf", "procfs"):
         for processes in (3, 32):
             print(many_threads(processes, 16), flush=True)
-    print("\n| busy cores | run, s | ledger, CPU s | peak memory, MB | diagnosis and drawing, s | view, MB |")
+    print("\n| busy cores | run, s | builder, CPU s | peak memory, MB | diagnosis and drawing, s | view, MB |")
     print("|---:|---:|---:|---:|---:|---:|")
-    runs = {size: [] for size in SIZES}
-    for size in SIZES * ROUNDS:
-        runs[size].append(json.loads(subprocess.check_output([sys.executable, __file__, *map(str, size)])))
-    for (cores, seconds), figures in runs.items():
-        fed_s, peak_mb, drawn_s, view_mb = map(statistics.fmean, zip(*figures, strict=True))
+    for cores, seconds in SIZES:
+        figures = subprocess.check_output([sys.executable, __file__, str(cores), str(seconds)])
+        fed_s, peak_mb, drawn_s, view_mb = json.loads(figures)
         print(f"| {cores} | {seconds} | {fed_s:.2f} | {peak_mb:.0f} | {drawn_s:.2f} | {view_mb:.2f} |", flush=True)
 
 

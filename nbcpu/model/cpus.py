@@ -1,4 +1,4 @@
-"""CPU lists, as Linux writes them and people type them: `0-3,8`."""
+"""CPU lists, as Linux writes them and people type them: `0-3,8`. Runs in any process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from nbcpu.model.errors import BadValueError
 
 Cpus = tuple[int, ...]
 
-_HIGHEST_CPU = 65_535  # far above any kernel's NR_CPUS; keeps a typo from filling the memory
+_HIGHEST_CPU = 65_535  # far above Linux's NR_CPUS; keeps a typo from filling the memory
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
 
 

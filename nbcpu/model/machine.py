@@ -1,4 +1,4 @@
-"""What a machine has, and how much of it a workload may use."""
+"""What a machine has, and how much of it a workload may use. Runs in any process."""
 
 from __future__ import annotations
 

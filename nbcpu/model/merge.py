@@ -1,4 +1,4 @@
-"""The profiles that the nodes of one job recorded, as one profile."""
+"""The profiles that the nodes of one job recorded, as one profile. Runs in any process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Everything that was recorded about one run. Times are seconds; unknown is None."""
+"""Everything that was recorded about one run. Times are seconds; unknown is None. Runs in any process."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class Summary:
     runqueue_wait_s: float | None = None
     tail_s: float | None = None
     tail_cpu_s: float | None = None
-    samples: int = 0
-    max_gap_s: float | None = None
+    samples: int = 0  # the intervals in which a sample was taken
+    max_gap_s: float | None = None  # between two samples
     outcome: str = "ok"  # ok, error or interrupted
     gpu_wait_s: float | None = None  # the part of spin_s that waited for CUDA
     throttled_s: float | None = None  # as the cgroup counts it: summed over CPUs

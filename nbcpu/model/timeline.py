@@ -1,4 +1,4 @@
-"""What happened when, in equal bins of time from the start of the cell to the end of its tail.
+"""What happened when, in equal bins of time from the start of the cell to the end of its tail. Runs in any process.
 
 The numbers are plain arrays: importing NumPy would start OpenBLAS in the process that is being measured.
 """

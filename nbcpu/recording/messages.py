@@ -98,6 +98,8 @@ class Channel:
         self._incoming, self._outgoing = incoming, outgoing
         self._buffer = bytearray()
         self._chunks: queue.SimpleQueue[bytes] | None = None
+        # `poll` counts only whole milliseconds, but `select` has a limit.
+        self._can_select = current_system().is_posix and incoming < 1024
         if current_system().is_posix:
             os.set_blocking(outgoing, False)
         else:  # Windows cannot wait on a pipe with a time limit
@@ -114,6 +116,9 @@ class Channel:
 
     def receive(self, timeout_s: float | None) -> Message | None:
         """None if nothing came in time. Raises EOFError once the other side is gone."""
+        # Most of the sampler's wake-ups end here, and any code on their way is expensive.
+        if self._can_select and not self._buffer and not select.select([self._incoming], [], [], timeout_s)[0]:
+            return None
         deadline = None if timeout_s is None else clock() + timeout_s
         while (end := self._buffer.find(b"\n")) < 0:
             chunk = self._read(None if deadline is None else max(deadline - clock(), 0.0))
@@ -144,8 +149,6 @@ class Channel:
 
 
 def _ready(descriptor: int, event: int, timeout_s: float | None) -> bool:
-    if descriptor < 1024 and event == select.POLLIN:  # select's limit; poll counts only whole milliseconds
-        return bool(select.select([descriptor], [], [], timeout_s)[0])
     poller = select.poll()
     poller.register(descriptor, event)
     return bool(poller.poll(None if timeout_s is None else timeout_s * 1000))

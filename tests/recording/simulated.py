@@ -57,9 +57,9 @@ class Simulation(PortableSystem):
         monkeypatch.setattr(session, "time", types.SimpleNamespace(thread_time=lambda: self.spent_s))
         monkeypatch.setattr(session, "random", types.SimpleNamespace(Random=lambda: random.Random(0)))
 
-    def record(self, seconds, cpus=2, interval_s=0.01, stack=True, tail=False):
+    def record(self, seconds, cpus=2, interval_s=0.01, stack=True, tail=False, hidden=()):
         builder = Builder()
-        workload = Workload(self, Target(1, two_sockets(cpus), interval_s, tid=1), [], builder.add)
+        workload = Workload(self, Target(1, two_sockets(cpus), interval_s, tid=1), hidden, builder.add)
         recording = session.Session(workload, self if stack else None, builder.add)
         while recording.wake_at < START + seconds:
             self.now = max(self.now, recording.wake_at - START + 1e-9)

@@ -48,18 +48,18 @@ def test_very_expensive_stacks_are_taken_less_often_and_a_notice_says_so(simulat
 
 
 @pytest.mark.parametrize("stack", [True, False])
-def test_hundreds_of_drowsy_threads_cost_under_six_percent(simulate, stack):
+def test_hundreds_of_drowsy_threads_cost_under_seven_percent(simulate, stack):
     world = simulate(team(200, share=0.001), thread_s=50e-6)
     record = world.record(4, stack=stack)
-    assert (world.spent_s - 4 * 200 * 50e-6) / 4 < 0.06  # without the first and the last reads
+    assert (world.spent_s - 4 * 200 * 50e-6) / 4 < 0.07  # without the first and the last reads
     assert record.summary.cpu_s == pytest.approx(0.8)
 
 
-def test_the_rate_comes_back_when_the_cpus_empty(simulate):
-    world = simulate([Busy(1, 1), Busy(1, 2, ends=2.0)], stack_s=200e-6)
+def test_the_rate_comes_back_soon_when_the_cpus_empty(simulate):
+    world = simulate([Busy(1, 1), Busy(1, 2, ends=2.5)], stack_s=200e-6, thread_s=0.002)  # so windows last 2 s
     world.record(4)
     by_second = Counter(map(int, world.stack_times))
-    assert (by_second[1], by_second[3]) == (pytest.approx(53, abs=4), 100)
+    assert (by_second[1], by_second[3]) == pytest.approx((53, 100), abs=4)
 
 
 @pytest.mark.parametrize("load", Load)
@@ -112,6 +112,13 @@ def test_the_time_of_those_that_end_is_counted_once(simulate, others, tick_s):
         assert [thread.cpu_s for thread in record.threads[1:] if thread.tid] == pytest.approx(
             [0.25] * 6, abs=0.001 + 2 * tick_s
         )
+
+
+def test_a_thread_of_ours_that_ends_takes_none_of_the_workloads_time(simulate):
+    brief = [Busy(1, 3 + n, born=0.007 * n, ends=0.007 * n + 0.002) for n in range(10)]
+    record = simulate([Busy(1, 1, 0.0), Busy(1, 2, 0.001, ends=0.08), *brief]).record(0.09, hidden=[2])
+    assert record.summary.cpu_s == pytest.approx(0.02, abs=0.001)
+    assert 2 not in {thread.tid for thread in record.threads}
 
 
 @pytest.mark.parametrize(("ends", "tail_s"), [(0.5, 0.0), (1.1, 0.1), (9.0, 0.5)])

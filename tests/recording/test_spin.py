@@ -48,7 +48,8 @@ def test_spin_is_what_the_passive_policy_saves(runtime):
 def test_a_large_product_is_work(module):
     setup = f"import {module} as m; a = m.ones((1400, 1400), dtype=m.float64); out = a @ a"
     product = "for _ in range({}): m.matmul(a, a, out=out)"
-    one_thread = f"nbcpu.threads(threads=1); time.sleep(0.2)\n---\n{product.format(4)}"
+    limit = "m.set_num_threads(1)" if module == "torch" else "import threadpoolctl; threadpoolctl.threadpool_limits(1)"
+    one_thread = f"{limit}; time.sleep(0.2)\n---\n{product.format(4)}"
     *teams, alone = profiles(
         setup, [(product.format(10), "perf"), (product.format(10), "procfs"), (one_thread, "perf")]
     )

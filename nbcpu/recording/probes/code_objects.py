@@ -7,25 +7,31 @@ import functools
 import struct
 import sys
 import types
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from nbcpu.recording.events import Frame
+from nbcpu.runtimes.traits import is_loader_wait
 from nbcpu.system.process import ReadMemory
 
 _HEADER_BYTES = types.CodeType.__basicsize__
-_TABLE_AT = bytes.__basicsize__ - 1
+_SIZE_AT, _TABLE_AT = 16, bytes.__basicsize__ - 1  # in a bytes object
+_TYPE_AT = 8  # in any object; before it is the count of references, which keeps changing
 _WORD = struct.Struct("Q")
 _MOST_CODES = 10_000
-_GUESSES_BETWEEN_CHECKS = 100
 
 
-class _Code(NamedTuple):
-    file: str
-    function: str
-    fields: tuple[int, ...] = ()  # as `_fields` unpacks them
-    table_at: int = 0
-    table_bytes: int = 0
+@dataclass(slots=True)
+class Code:
+    """What was read at an address. The names are empty if that was no code object."""
+
+    header: bytes
+    file: str = ""
+    function: str = ""
     first_line: int = 0
+    table_at: int = 0
+    table: bytes = b""  # the bytes object with its lines, from its size on
+    is_loader_wait: bool = False
+    frames: dict[int, Frame] = field(default_factory=dict)  # by instruction
 
 
 class CodeObjects:
@@ -33,53 +39,41 @@ class CodeObjects:
 
     def __init__(self, read_memory: ReadMemory) -> None:
         self._read_memory = read_memory
-        self._known: dict[int, _Code] = {}
-        self._frames: dict[tuple[int, int], Frame] = {}
-        self._guesses = 0
+        self.known: dict[int, Code] = {}  # only guesses, since addresses are reused
 
-    def guess_names(self, address: int) -> tuple[str, str]:
-        """Its file and function, or two empty strings for no code object. A guess, as addresses are reused."""
-        return (self._known.get(address) or self._read(address))[:2]
+    def frame(self, address: int, instruction: int) -> Frame:
+        """IPython compiles a cell statement by statement, and the next one may get all the same addresses.
 
-    def guess_frame(self, address: int, instruction: int) -> Frame:
-        """What `describe` gave lately, which saves two reads."""
-        self._guesses += 1
-        if self._guesses % _GUESSES_BETWEEN_CHECKS == 0:
-            self._frames.clear()
-        if (key := (address, instruction)) not in self._frames:
-            self._frames[key] = self.describe(address, instruction)
-        return self._frames[key]
-
-    def describe(self, address: int, instruction: int) -> Frame:
-        code = self._known.get(address)
-        if code is None or code.fields != _fields()[0].unpack_from(self._read_memory(_HEADER_BYTES, address)):
-            code = self._read(address)
-        # IPython compiles a cell statement by statement, and the next one may get all the same addresses.
-        data = self._read_memory(_TABLE_AT + code.table_bytes, code.table_at)
-        if _WORD.unpack_from(data, 16)[0] != code.table_bytes:
-            code = self._read(address)
-            data = self._read_memory(_TABLE_AT + code.table_bytes, code.table_at)
-        offset = instruction * 2 if sys.version_info < (3, 11) else instruction - address - _HEADER_BYTES
-        return Frame(code.file, code.function, _line_at(data[_TABLE_AT:], code.first_line, max(offset, 0)))
-
-    def forget(self) -> bool:
-        """Drop the guesses, and say whether there were any."""
-        known, self._known, self._frames = self._known, {}, {}
-        return bool(known)
+        So this checks what is known against the object's header and its line table.
+        """
+        code, read = self.known.get(address), self._read_memory
+        if not (
+            code
+            and read(_HEADER_BYTES - _TYPE_AT, address + _TYPE_AT) == code.header
+            and read(len(code.table), code.table_at + _SIZE_AT) == code.table
+        ):
+            code = self.read(address)
+        if instruction not in code.frames:
+            offset = instruction * 2 if sys.version_info < (3, 11) else instruction - address - _HEADER_BYTES
+            line = _line_at(code.table[_TABLE_AT - _SIZE_AT :], code.first_line, max(offset, 0))
+            code.frames[instruction] = Frame(code.file, code.function, line)
+        return code.frames[instruction]
 
     def word(self, address: int) -> int:
         return int(_WORD.unpack(self._read_memory(8, address))[0])
 
-    def _read(self, address: int) -> _Code:
-        if len(self._known) > _MOST_CODES:
-            self._known.clear()
-        layout, names = _fields()
-        fields = layout.unpack_from(self._read_memory(_HEADER_BYTES, address))
-        at, code = dict(zip(names, fields, strict=True)), _Code("", "")
+    def read(self, address: int) -> Code:
+        if len(self.known) > _MOST_CODES:
+            self.known.clear()
+        (layout, names), header = _fields(), self._read_memory(_HEADER_BYTES, address)
+        at, code = dict(zip(names, layout.unpack_from(header), strict=True)), Code(header[_TYPE_AT:])
         if self.word(at["type"] + 32) == _HEADER_BYTES:  # the size of that type's objects
-            file, function, size = self._text(at["file"]), self._text(at["function"]), self.word(at["table"] + 16)
-            code = _Code(file, function, fields, at["table"], min(size, 1 << 20), at["first_line"])
-        self._known[address] = code
+            code.file, code.function = self._text(at["file"]), self._text(at["function"])
+            code.first_line, code.table_at = at["first_line"], at["table"]
+            size = min(self.word(code.table_at + _SIZE_AT), 1 << 20)
+            code.table = self._read_memory(_TABLE_AT - _SIZE_AT + size, code.table_at + _SIZE_AT)
+            code.is_loader_wait = is_loader_wait(code.file, code.function)
+        self.known[address] = code
         return code
 
     def _text(self, address: int) -> str:

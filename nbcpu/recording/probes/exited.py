@@ -25,7 +25,9 @@ class ExitedThreadAccounting:
         """Complete each thread's account of the window that began at `start`, and return what fits no thread."""
         unlisted, of_ended_processes = Seconds(), []
         for process in processes:
-            ended = [thread for thread in process.threads.values() if thread.ended is not None]
+            ended = [
+                each for each in process.threads.values() if each.ended is not None and each.tid not in self._hidden
+            ]
             process.charge_system()
             self._children += process.take_children_time()
             if process.ended:

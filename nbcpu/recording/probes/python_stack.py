@@ -21,7 +21,6 @@ from nbcpu.recording.events import Cell, StackSample, Target
 from nbcpu.recording.interpreter import Interpreter, thread_state
 from nbcpu.recording.probes.code_objects import CodeObjects
 from nbcpu.recording.probes.native_stack import NativeStack
-from nbcpu.runtimes.traits import is_loader_wait
 from nbcpu.system import System
 from nbcpu.system.process import Memory, ReadMemory
 
@@ -40,7 +39,8 @@ _LAYOUTS = {
 }
 _C_FRAME_AT = {(3, 10): 48, (3, 11): 56, (3, 12): 56}
 _TORN = (OSError, OverflowError, ValueError, struct.error)  # what reading a stack that changes can raise
-_PAGE_BYTES = 4096
+_PAGE_BYTES, _WORD = 4096, struct.Struct("Q")
+_CHECK_INNERMOST_EVERY = 8  # samples; its code is seldom replaced, and a check takes two reads
 _DEEPEST = 5000  # also ends a walk that a changing stack has sent in circles
 
 
@@ -52,13 +52,17 @@ class StackReader:
         self._state, self._cell_names = interpreter.thread_state, cell.code_names
         self._gil_flag, self._gil_held = interpreter.gil_flag, struct.pack("I", interpreter.gil_held)
         self._native, self._codes = NativeStack(memory, read), CodeObjects(read)
+        self._walks = 0
         self._codes.word(self._state)  # raises OSError where the memory opens, but cannot be read
         self.sample()  # the first is the expensive one, as it reads every frame's code
 
     def sample(self) -> StackSample | None:
         """None if the cell is not on the stack, or if the stack changed while it was read."""
         try:
-            return self._walk() or (self._walk() if self._codes.forget() else None)
+            if (stack := self._walk()) or not self._codes.known:
+                return stack
+            self._codes.known.clear()  # the cell's code may now be where other code was
+            return self._walk()
         except _TORN:
             return None
 
@@ -73,49 +77,44 @@ class StackReader:
         return None
 
     def _walk(self) -> StackSample | None:
-        without_gil = self._is_without_gil()
+        """This runs with cold caches at each sample, so it passes through as little code as it can."""
+        without_gil, codes, (cell_file, cell_function) = self._is_without_gil(), self._codes, self._cell_names
         innermost, awaits_loader = None, False
-        for code, instruction, _ in self._frames():
-            file, function = self._codes.guess_names(code)
-            if (file, function) == self._cell_names:
-                frame = self._codes.describe(code, instruction)
-                if (frame.file, frame.function) != (file, function) or not frame.line:
+        for address, instruction, _ in self._frames():
+            code = codes.known.get(address) or codes.read(address)
+            if code.function == cell_function and code.file == cell_file:
+                file, function, line = codes.frame(address, instruction)
+                if function != cell_function or file != cell_file or not line:
                     return None
-                return StackSample(
-                    frame.line, innermost and self._codes.guess_frame(*innermost), awaits_loader, without_gil
-                )
-            if file and function != "<interpreter trampoline>":
-                innermost = innermost or (code, instruction)
-            awaits_loader |= is_loader_wait(file, function)
+                return StackSample(line, innermost, awaits_loader, without_gil)
+            if innermost is None and code.file and code.function != "<interpreter trampoline>":
+                self._walks += 1
+                known = code.frames.get(instruction) if self._walks % _CHECK_INNERMOST_EVERY else None
+                innermost = known or codes.frame(address, instruction)
+            awaits_loader |= code.is_loader_wait
         return None
 
     def _is_without_gil(self) -> bool:
         return self._gil_flag is not None and self._read(4, self._gil_flag) != self._gil_held
 
-    def _innermost(self) -> int:
-        address = self._state
-        for offset in self._layout.to_frame:
-            address = self._codes.word(address + offset)
-        return address
-
     def _entry_frame(self) -> int:
         """The innermost frame with no code, which the interpreter keeps on the C stack."""
-        return next((at for code, _, at in self._frames() if not self._codes.guess_names(code)[0]), 0)
+        codes = self._codes
+        return next((at for code, _, at in self._frames() if not (codes.known.get(code) or codes.read(code)).file), 0)
 
     def _frames(self) -> Iterator[tuple[int, int, int]]:
         """Each frame's code, instruction and address, innermost first. Callers mostly lie below, on the same page."""
-        (_, frame, code_first), address = self._layout, self._innermost()
-        page, page_at, highest = b"", 0, 0
-        for _ in range(_DEEPEST):
-            if not address:
-                return
+        (to_frame, frame, code_first), read, address = self._layout, self._read, self._state
+        for offset in to_frame:
+            (address,) = _WORD.unpack(read(8, address + offset))
+        page, page_at, highest, depth = b"", 0, 0, 0
+        while address and depth < _DEEPEST:
             if not page_at <= address <= highest:
                 page_at, highest = address & -_PAGE_BYTES, address
-                page = self._read(address - page_at + frame.size, page_at)
+                page = read(address - page_at + frame.size, page_at)
             first, second, instruction = frame.unpack_from(page, address - page_at)
-            code, caller = (first, second) if code_first else (second, first)
-            yield code, instruction, address
-            address = caller
+            yield first if code_first else second, instruction, address
+            address, depth = second if code_first else first, depth + 1
 
 
 @contextlib.contextmanager

@@ -59,6 +59,10 @@ class Workload:
         self._emit(Started(self.target, self._start, unix_time, self.source, self._visibility))
         return self._start
 
+    def cpu_time(self) -> float:
+        """A cheap running total, to compare within one window. It falls when a process ends."""
+        return sum(process.reader.cpu_time() or 0.0 for process in self._tree.processes.values())
+
     def look_for_births(self) -> None:
         if self._tree.finder.may_have_news():
             self._discover()

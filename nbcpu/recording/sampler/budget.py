@@ -37,8 +37,8 @@ class Allowance(NamedTuple):
     longest_s: float
 
 
-STACKS = Allowance(0.010, 0.03, 0.0, 0.0187)  # `longest_s` keeps them above 50 a second
-COUNTERS_ALONE = Allowance(0.011, 0.04, 0.0, 1.0)  # the samples, where no stack is read
+STACKS = Allowance(0.010, 0.04, 0.0, 0.019)  # `longest_s` keeps them above 50 a second
+COUNTERS_ALONE = Allowance(0.011, 0.05, 0.0, 1.0)  # the samples, where no stack is read
 COUNTERS = Allowance(0.0015, 0.015, 0.0, 1.0)  # beside the stacks, for threads that perf does not sample
 BIRTHS = Allowance(0.0005, 0.01, 0.01, 0.25)
 LIBRARIES = Allowance(0.0001, 0.01, 0.03, 1.0)
@@ -76,6 +76,10 @@ class Budget:
         paid_at = max(self._paid_at, now - _SAVINGS_S) + cost_s / _share(self._allowance, self._interval_s, load)
         self._paid_at = min(paid_at, now + _longest(self._allowance, cost_s))
         self.due = max(self._paid_at, now + self._allowance.shortest_s)
+
+    def reset(self) -> None:
+        """Make it due at once, and forget its earlier runs."""
+        self._paid_at = self.due = -math.inf
 
 
 class SamplingBudget:

@@ -15,6 +15,7 @@ from nbcpu.recording.sampler.budget import Allowance, Budget, Load, SamplingBudg
 _TAIL_STEPS_S = 0.002, 0.01  # the first window of the tail, and the longest
 _WINDOW_DELAY_S = 0.05  # a window that is due waits this long for a sample's wake-up, before it gets its own
 _TRIAL_SAMPLES = 3  # the first ones, whose cost is not known yet
+_STILL_FULL, _CHECK_S = 0.6, 0.1  # the share of the last window's load, over at least that long
 _ONE_BUSY_CORE = 0.05, 1.3  # only the diagnosis of such a load needs to know the library
 
 
@@ -25,7 +26,8 @@ class Session:
         self._workload, self._stack, self._emit = workload, stack, emit
         self.suspended_at: StackSample | None = None
         self._cpus, interval_s = len(workload.target.machine.allowed), workload.target.interval_s
-        self._load = Load.SPARE
+        self._load, self._cores = Load.SPARE, 0.0  # of the last window
+        self._checked = 0.0, 0.0  # when, and the workload's CPU time by then
         self.wake_at = self._ended = started = workload.begin()
         self._samples: list[tuple[float, StackSample | None]] = []  # passed on in one go, which is cheaper
 
@@ -40,7 +42,7 @@ class Session:
         self._window_budget = budget_of(budget.WINDOWS._replace(longest_s=longest_s))
         self._poll_budget = budget_of(budget.COUNTERS._replace(shortest_s=interval_s / 2))
         self._birth_budget, self._library_budget = budget_of(budget.BIRTHS), budget_of(budget.LIBRARIES)
-        self._choose_jobs(cores=0.0)
+        self._choose_jobs()
         self._spent_s = time.thread_time()  # when samples were last planned, plus what other jobs took since
 
     def advance(self) -> None:
@@ -86,13 +88,22 @@ class Session:
         before_s, self._spent_s = self._spent_s, time.thread_time()
         self._planned = self._sampling.plan(now, (self._spent_s - before_s) / self._taken, self._load)
         self._taken = 0
+        if self._load is Load.FULL:
+            self._check_still_full(now)
 
-    def _choose_jobs(self, cores: float) -> None:
+    def _check_still_full(self, now: float) -> None:
+        """Windows are long on full CPUs, so a fall in the load must not wait for the end of one."""
+        (then, before_s), self._checked = self._checked, (now, self._workload.cpu_time())
+        if now - then > _CHECK_S and self._checked[1] - before_s < _STILL_FULL * self._cores * (now - then):
+            for job_budget, _ in self._jobs:
+                job_budget.reset()
+
+    def _choose_jobs(self) -> None:
         workload, (least, most) = self._workload, _ONE_BUSY_CORE
         self._jobs = [(self._birth_budget, workload.look_for_births)]
         if self._stack and workload.needs_polls:
             self._jobs.append((self._poll_budget, workload.poll))
-        if self._stack and workload.source != "perf" and least < cores < most:
+        if self._stack and workload.source != "perf" and least < self._cores < most:
             self._jobs.append((self._library_budget, self._guess_library))
         self._jobs.append((self._window_budget, self._close_window))
 
@@ -110,4 +121,6 @@ class Session:
         window = self._workload.close_window()
         self._load = budget.load_of(window, self._cpus)
         self._workload.plan_perf(window, full=self._load is Load.FULL, spinning=self._load is Load.SPINNING)
-        self._choose_jobs(sum(sum(usage.amounts) for usage in window.usages) / window.length_s)
+        self._cores = sum(sum(usage.amounts) for usage in window.usages) / window.length_s
+        self._checked = window.end, self._workload.cpu_time()
+        self._choose_jobs()
