@@ -14,6 +14,7 @@ from nbcpu.recording.sampler.budget import Allowance, Budget, Load, SamplingBudg
 
 _TAIL_STEPS_S = 0.002, 0.01  # the first window of the tail, and the longest
 _WINDOW_DELAY_S = 0.05  # a window that is due waits this long for a sample's wake-up, before it gets its own
+_FADE = 0.8  # the weight that earlier samples keep in the mean cost, at each plan
 _TRIAL_SAMPLES = 3  # the first ones, whose cost is not known yet
 _STILL_FULL, _CHECK_S = 0.6, 0.1  # the share of the last window's load, over at least that long
 _ONE_BUSY_CORE = 0.05, 1.3  # only the diagnosis of such a load needs to know the library
@@ -37,7 +38,7 @@ class Session:
         allowance = budget.STACKS if stack else budget.COUNTERS_ALONE
         self._sampling = SamplingBudget(allowance, started, interval_s, random.Random())
         self._planned = self._sampling.plan(started, 0.0, self._load)[-_TRIAL_SAMPLES:]
-        self._taken = 0  # samples since they were last planned
+        self._taken = self._samples_s = 0.0  # recent samples, and what they cost
         longest_s = min(budget.WINDOWS.longest_s, workload.longest_window_s)
         self._window_budget = budget_of(budget.WINDOWS._replace(longest_s=longest_s))
         self._poll_budget = budget_of(budget.COUNTERS._replace(shortest_s=interval_s / 2))
@@ -86,8 +87,9 @@ class Session:
 
     def _plan_samples(self, now: float) -> None:
         before_s, self._spent_s = self._spent_s, time.thread_time()
-        self._planned = self._sampling.plan(now, (self._spent_s - before_s) / self._taken, self._load)
-        self._taken = 0
+        self._samples_s += self._spent_s - before_s
+        self._planned = self._sampling.plan(now, self._samples_s / self._taken, self._load)
+        self._samples_s, self._taken = _FADE * self._samples_s, _FADE * self._taken
         if self._load is Load.FULL:
             self._check_still_full(now)
 
