@@ -15,8 +15,6 @@ from nbcpu.system.linux import procfs
 from nbcpu.system.linux.syscalls import ARCHITECTURE, syscall
 from nbcpu.system.process import Mapping, Memory, ReadMemory
 
-__all__ = ["AddressSpace", "Mapping", "read_mappings"]  # MOVED: Mapping is in system.process
-
 _COMMON_CODE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|libm|ld)[-.]|\[|$")
 # glibc keeps a thread's descriptor at the top of its stack. From the robust-list head in that descriptor,
 # its start routine is under 1 KB up, and the outermost stack frames a few KB down.

@@ -105,10 +105,12 @@ class PortableSystem(System):
         return {name: value for name, _, value in pairs}
 
     def path_of_descriptor(self, descriptor: int) -> str:
-        if sys.platform == "darwin":
+        with contextlib.suppress(ImportError):  # Windows
             import fcntl
 
-            return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MACOS_LONGEST_PATH)).partition(b"\0")[0])
+            if hasattr(fcntl, "F_GETPATH"):  # macOS
+                path = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MACOS_LONGEST_PATH))
+                return os.fsdecode(path.partition(b"\0")[0])
         raise OSError("this system does not tell the path of an open file")
 
     def pass_descriptors(self, descriptors: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
