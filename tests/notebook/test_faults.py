@@ -79,9 +79,12 @@ def test_interrupt_outside_the_cell(kernel, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_failure_of_ours(kernel, stage):
     kernel.run(f"{SABOTAGE}\ndef fail(): raise RuntimeError('out of luck')\nsabotage(*{STAGES[stage]}, fail)")
-    run = kernel.run("%%cpuprofile\nx = 1\n42")
+    run = kernel.run("%%cpuprofile -o p\nx = 1\n42")
     assert (run.results, kernel.value("x")) == (["42"], 1)
-    assert re.fullmatch(r"nbcpu: .*: out of luck\n", run.stderr)
+    if stage == "start":  # the totals are still recorded, so the profile itself says what is missing
+        assert (run.stderr, any("out of luck" in notice for notice in kernel.value("p.notices"))) == ("", True)
+    else:
+        assert re.fullmatch(r"nbcpu: .*: out of luck\n", run.stderr)
 
 
 @contextlib.contextmanager
