@@ -48,10 +48,10 @@ def test_very_expensive_stacks_are_taken_less_often_and_a_notice_says_so(simulat
 
 
 @pytest.mark.parametrize("stack", [True, False])
-def test_hundreds_of_drowsy_threads_cost_under_seven_percent(simulate, stack):
+def test_hundreds_of_drowsy_threads_cost_under_five_percent(simulate, stack):
     world = simulate(team(200, share=0.001), thread_s=50e-6)
     record = world.record(4, stack=stack)
-    assert (world.spent_s - 4 * 200 * 50e-6) / 4 < 0.07  # without the first and the last reads
+    assert (world.spent_s - 4 * 200 * 50e-6) / 4 < 0.05  # without the first and the last reads
     assert record.summary.cpu_s == pytest.approx(0.8)
 
 

@@ -63,6 +63,9 @@ class Workload:
         """A cheap running total, to compare within one window. It falls when a process ends."""
         return sum(process.reader.cpu_time() or 0.0 for process in self._tree.processes.values())
 
+    def count_threads(self) -> int:
+        return sum(len(process.threads) for process in self._tree.processes.values())
+
     def look_for_births(self) -> None:
         if self._tree.finder.may_have_news():
             self._discover()

@@ -14,6 +14,7 @@ from nbcpu.recording.sampler.budget import Allowance, Budget, Load, SamplingBudg
 
 _TAIL_STEPS_S = 0.002, 0.01  # the first window of the tail, and the longest
 _WINDOW_DELAY_S = 0.05  # a window that is due waits this long for a sample's wake-up, before it gets its own
+_MANY_THREADS = 100
 _FADE = 0.8  # the weight that earlier samples keep in the mean cost, at each plan
 _TRIAL_SAMPLES = 3  # the first ones, whose cost is not known yet
 _STILL_FULL, _CHECK_S = 0.6, 0.1  # the share of the last window's load, over at least that long
@@ -88,7 +89,9 @@ class Session:
     def _plan_samples(self, now: float) -> None:
         before_s, self._spent_s = self._spent_s, time.thread_time()
         self._samples_s += self._spent_s - before_s
-        self._planned = self._sampling.plan(now, self._samples_s / self._taken, self._load)
+        # Hundreds of sleeping threads make windows expensive, and the sampler must not be what shows in `top`.
+        sparing = self._cores < 1 and self._workload.count_threads() > _MANY_THREADS
+        self._planned = self._sampling.plan(now, self._samples_s / self._taken, Load.FULL if sparing else self._load)
         self._samples_s, self._taken = _FADE * self._samples_s, _FADE * self._taken
         if self._load is Load.FULL:
             self._check_still_full(now)
