@@ -1,6 +1,7 @@
 """What a re-run finds in its copy."""
 
 import importlib.util
+import sys
 
 import pytest
 
@@ -225,3 +226,21 @@ net, optimizer, data = opacus.PrivacyEngine().make_private(
     optimizer.zero_grad(); net(x).sum().backward(); optimizer.step()
 print([p.tolist() for p in net.parameters()])"""
     assert torch_kernel.printed(cell) == torch_kernel.run(cell).stdout.strip()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14 on")
+def test_annotations_may_name_what_comes_later_or_never(notebook):
+    notebook.run("""import dataclasses, typing
+@dataclasses.dataclass
+class Node:
+    size: int = 1
+    next: Missing = None
+    def join(self, other: Node) -> Missing: return 7
+class Pair(typing.NamedTuple):
+    left: Missing
+class Box:
+    item: Later
+class Later: pass
+type Boxes = list[Box]""")
+    cell = "print(dataclasses.replace(Node(), size=2), Node().join(0), Pair(3), Box.__annotations__, Boxes.__value__)"
+    assert notebook.printed(cell) == notebook.run(cell).stdout.strip()

@@ -19,12 +19,13 @@ from typing import Any
 import cloudpickle
 
 from nbcpu.experiments.inputs import modules
+from nbcpu.experiments.inputs.annotations import ARE_LAZY, annotations_of, reduce_typing, with_plain_annotations
 from nbcpu.experiments.inputs.buffers import Buffers
 from nbcpu.experiments.inputs.deferred import Deferred, Reduced
 from nbcpu.experiments.inputs.names import global_reads, names_in_strings, words_in
 from nbcpu.experiments.inputs.torch_objects import reduce_torch
 
-_FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__annotations__")
+_FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -54,13 +55,25 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in self._arrays:
             return self.buffers.reduce_array(value) or NotImplemented
         if issubclass(kind, FunctionType | type | ModuleType | _CACHED_FUNCTION):
-            return self._reduce_definition(value) or super().reducer_override(value)
+            return self._reduce_definition(value) or self._reduce_as_cloudpickle_does(value)
         if kind is weakref.ReferenceType:
             return (weakref.ref, (value(),)) if value() is not None else (_dead_reference, ())
         if kind is functools.cached_property:  # holds a lock before Python 3.12
             return kind, (value.func,), {"attrname": value.attrname}
         reduced = self._has_torch and reduce_torch(value, self.buffers)
-        return reduced or self.buffers.shared.reduce(value) or NotImplemented
+        return reduced or self.buffers.shared.reduce(value) or reduce_typing(value) or NotImplemented
+
+    def _reduce_as_cloudpickle_does(self, value: Any) -> Any:
+        try:
+            reduced = super().reducer_override(value)
+        except Exception:
+            if not (ARE_LAZY and isinstance(value, FunctionType)):
+                raise
+            return super().reducer_override(with_plain_annotations(value))
+        if ARE_LAZY and isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            attributes, _ = reduced[2]  # of a class that travels whole; cloudpickle leaves its annotations out
+            attributes["__annotations__"] = annotations_of(value)
+        return reduced
 
     def _reduce_definition(self, value: Any) -> Reduced | None:
         if isinstance(value, ModuleType):
@@ -105,6 +118,7 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources.setdefault(code.co_filename, linecache.getlines(code.co_filename))
         cells = tuple(map(self._cell, function.__closure__ or ()))
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
+        attributes["__annotations__"] = annotations_of(function)
         return _function, (marshal.dumps(code), function.__name__, cells), attributes, None, None, _set_attributes
 
     def _cell(self, cell: CellType) -> Deferred:
