@@ -21,7 +21,8 @@ def test_examples_run_in_order(name, tmp_path):
     assert blocks
     (tmp_path / "example.py").write_text("\n".join(map(textwrap.dedent, blocks)))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("nbcpu: The function will run")]
+    assert (done.returncode, complaints) == (0, [])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
