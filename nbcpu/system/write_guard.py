@@ -38,7 +38,7 @@ class Policy(Protocol):
         """True leaves the caller waiting until it is killed. False fails its call, as a read-only disk would."""
 
     def opened_read_only(self, path: str) -> None:
-        """A SQLite database was asked for with write access, which SQLite does for a mere query too."""
+        """A database or a lock file was denied write access, which libraries ask for even to query or to lock."""
 
 
 class WriteGuard(abc.ABC):

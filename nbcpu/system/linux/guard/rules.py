@@ -23,7 +23,8 @@ _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = 0x100, 0x400, 0x1000
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 # Settings of Linux's, and the nodes that NVIDIA's driver makes and repairs whenever CUDA starts.
 _NOT_DATA = ("/proc/", "/sys/", "/dev/nvidia", "/dev/char/")
-_SQLITE_HEADER = b"SQLite format 3\0"
+_SQLITE_HEADER, _LMDB_LOCK_HEADER = b"SQLite format 3\0", struct.pack("I", 0xBEEFC0DE)
+_SAME_ID = 0xFFFFFFFF  # chown's -1
 
 
 class RefusedError(Exception):
@@ -38,8 +39,8 @@ class Answer:
         self._call, self._caller, self._listener, self._own, self._policy = call, caller, listener, own, policy
 
     def give(self) -> None:
-        a, b, c, d, e, _ = self._call.arguments
-        here, find = CURRENT_FOLDER, self._find
+        a, b, c, d, e, _ = self._call.arguments  # in the order of each call's manual page
+        here, find, open_file = CURRENT_FOLDER, self._find, self._caller.open_file
         match self._call.name:
             case "open":
                 self._open(here, a, b, c)
@@ -77,20 +78,30 @@ class Answer:
                 self._rename(find(a, b), find(c, d), e)
             case "truncate":
                 self._alter(find(here, a, follow=True), Change.WRITE)
-            case "chmod" | "chown" | "utime" | "utimes" | "setxattr" | "removexattr":
-                self._alter(find(here, a, follow=True))
-            case "lchown" | "lsetxattr" | "lremovexattr":
-                self._alter(find(here, a))
-            case "fchmod" | "fchown" | "fsetxattr" | "fremovexattr" | "ioctl":
-                self._alter(self._caller.open_file(a))
-            case "fchmodat" | "futimesat":
-                self._alter(find(a, b, follow=True) if b else self._caller.open_file(a))
-            case "fchmodat2" | "utimensat":
-                self._alter(
-                    find(a, b, ~d & _AT_SYMLINK_NOFOLLOW, d & _AT_EMPTY_PATH) if b else self._caller.open_file(a)
-                )
+            case "chmod":
+                self._set_mode(find(here, a, follow=True), b)
+            case "fchmod":
+                self._set_mode(open_file(a), b)
+            case "fchmodat":
+                self._set_mode(find(a, b, follow=True), c)
+            case "fchmodat2":
+                self._set_mode(find(a, b, ~d & _AT_SYMLINK_NOFOLLOW, d & _AT_EMPTY_PATH), c)
+            case "chown" | "lchown":
+                self._set_owner(find(here, a, follow=self._call.name == "chown"), b, c)
+            case "fchown":
+                self._set_owner(open_file(a), b, c)
             case "fchownat":
-                self._alter(find(a, b, ~e & _AT_SYMLINK_NOFOLLOW, e & _AT_EMPTY_PATH))
+                self._set_owner(find(a, b, ~e & _AT_SYMLINK_NOFOLLOW, e & _AT_EMPTY_PATH), c, d)
+            case "utime" | "utimes" | "setxattr" | "removexattr":
+                self._alter(find(here, a, follow=True))
+            case "lsetxattr" | "lremovexattr":
+                self._alter(find(here, a))
+            case "fsetxattr" | "fremovexattr" | "ioctl":
+                self._alter(open_file(a))
+            case "futimesat":
+                self._alter(find(a, b, follow=True) if b else open_file(a))
+            case "utimensat":
+                self._alter(find(a, b, ~d & _AT_SYMLINK_NOFOLLOW, d & _AT_EMPTY_PATH) if b else open_file(a))
             case name:
                 raise NotImplementedError(name)
 
@@ -113,12 +124,23 @@ class Answer:
         writes = bool(flags & (os.O_WRONLY | os.O_RDWR))
         holds_data = stat.S_IFMT(target.status.st_mode) in (stat.S_IFREG, stat.S_IFBLK)
         if holds_data and (writes or flags & os.O_TRUNC) and not self._may_change(target.path, target.status):
-            if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND) and (database := _database(target.path)):
-                self._policy.opened_read_only(database)
-                return self._fail(errno.EROFS)  # SQLite then opens it for reading, and any write is its error
-            raise RefusedError(Change.WRITE, target.path)
+            return self._open_read_only(target, target.status, flags)
         self._own.expect(target.status, writers=writes)
         return self._allow()
+
+    def _open_read_only(self, target: Target, status: os.stat_result, flags: int) -> None:
+        """Refuses, unless it is a file that programs open for writing merely to read it or to lock it."""
+        if not os.access(target.handle, os.W_OK, effective_ids=True):  # it fails anyway, which the caller may expect
+            return self._fail(errno.EROFS if os.statvfs(target.handle).f_flag & os.ST_RDONLY else errno.EACCES)
+        if flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND) and (database := _database(target.path)):
+            self._policy.opened_read_only(database)
+            return self._fail(errno.EROFS)  # the library then does without, and any write is its error
+        if not (flags & os.O_RDWR and target.path.endswith(".lock") and not status.st_size):
+            raise RefusedError(Change.WRITE, target.path)
+        self._policy.opened_read_only(target.path)
+        with open(target.handle, "rb", buffering=0) as file:  # flock needs no more, and it is the real lock
+            number = self._listener.add_descriptor(self._call, file.fileno(), close_on_exec=bool(flags & os.O_CLOEXEC))
+        return self._listener.succeed(self._call, number)
 
     def _create(self, target: Target, flags: int, mode: int) -> None:
         if not self._take_on_umask(target):
@@ -163,7 +185,7 @@ class Answer:
         if new.status:
             return self._fail(errno.EEXIST)
         status = self._check(old, Change.LINK)
-        if not status.st_nlink and self._is_tracked(new):  # made with O_TMPFILE, and now given a name
+        if _is_deleted(old.path, status) and self._is_tracked(new):  # made with O_TMPFILE, and now given a name
             self._own.add(new.path, old.handle, writers=1, follow=True)
         self._own.expect(status, changes=1, path=new.path if self._is_tracked(new) else None)
         return self._allow()
@@ -196,6 +218,18 @@ class Answer:
                     raise RefusedError(Change.MOVE, path)
                 yield inner, new.path + path.removeprefix(old.path)
 
+    def _set_mode(self, target: Target, mode: int) -> None:
+        if target.status and stat.S_IMODE(target.status.st_mode) == mode & 0o7777:
+            return self._listener.succeed(self._call)  # nothing would change
+        return self._alter(target)
+
+    def _set_owner(self, target: Target, user: int, group: int) -> None:
+        """Under root, SQLite gives its files the owner that they have, even for a query."""
+        user, group, status = user & _SAME_ID, group & _SAME_ID, target.status
+        if status and user in (status.st_uid, _SAME_ID) and group in (status.st_gid, _SAME_ID):
+            return self._listener.succeed(self._call)
+        return self._alter(target)
+
     def _alter(self, target: Target, change: Change = Change.ATTRIBUTES) -> None:
         self._own.expect(self._check(target, change), changes=change is not Change.WRITE)
         self._allow()
@@ -208,7 +242,7 @@ class Answer:
         return target.status
 
     def _may_change(self, path: str, status: os.stat_result) -> bool:
-        has_no_name = not status.st_nlink or not path.startswith("/")
+        has_no_name = _is_deleted(path, status) or not path.startswith("/")
         return self._own.owns(path, status) or has_no_name or self._is_free(path)
 
     def _is_free(self, path: str) -> bool:
@@ -244,10 +278,15 @@ def _has_entries(folder: Target) -> bool:
     return False
 
 
+def _is_deleted(path: str, status: os.stat_result) -> bool:
+    """Neither sign is enough alone: a FUSE file system need not count links, and any name may end like this."""
+    return not status.st_nlink and path.endswith(" (deleted)")
+
+
 def _database(path: str) -> str | None:
-    """The SQLite database that this file is, or belongs to."""
+    """The SQLite database that this file is or belongs to, or the file itself if it is LMDB's table of readers."""
     database = path.removesuffix("-wal").removesuffix("-shm")
     with contextlib.suppress(OSError), open(os.open(database, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
-        if file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
+        if file.read(len(_SQLITE_HEADER)).startswith((_SQLITE_HEADER, _LMDB_LOCK_HEADER)):
             return database
     return None
