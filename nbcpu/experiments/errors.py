@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Any
 
+from nbcpu.experiments.words import printable
 from nbcpu.model.errors import NbcpuError
 from nbcpu.system.write_guard import Refusal
 
@@ -28,7 +29,9 @@ class WriteRefusedError(RerunError):
 
     @classmethod
     def about(cls, refusal: Refusal) -> WriteRefusedError:
-        what = f"{refusal.path}, which was already there" if refusal.path else "a file that it would not reveal"
+        what = (
+            f"{printable(refusal.path)}, which was already there" if refusal.path else "a file that it would not reveal"
+        )
         way_on = "Use --allow-writes to let re-runs change existing files."
         return cls(f"Stopped before it could {refusal.change.value} {what}. {way_on}")
 

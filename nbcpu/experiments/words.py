@@ -13,6 +13,11 @@ def listed(items: Sequence[str], separator: str = ", ") -> str:
     return separator.join(items[:_NAMED]) + (f" and {len(items) - _NAMED} more" if len(items) > _NAMED else "")
 
 
+def printable(path: str) -> str:
+    """A name that is not UTF-8 holds surrogates, which no page or file can."""
+    return path.encode(errors="backslashreplace").decode()
+
+
 def describe(settings: Settings) -> str:
     parts = [
         settings.threads and f"{settings.threads} thread{'s' * (settings.threads != 1)}",

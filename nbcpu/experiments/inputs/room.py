@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import shutil
@@ -59,7 +60,8 @@ def check_room(size: int, gpu_bytes: Mapping[int, int], jobs: int) -> None:
 def visible_gpus() -> list[str]:
     """The values of CUDA_VISIBLE_DEVICES that each select one GPU."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [word for word in os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split() if word != "-1"]
+        words = os.environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
+        return list(itertools.takewhile(lambda word: word[0] != "-", words))  # CUDA stops at an invalid one
     with contextlib.suppress(Exception):
         import pynvml
 

@@ -46,6 +46,8 @@ class SharedMemoryReducer:
             return object.__new__, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, _kind(_CTYPES, "SynchronizedBase")):
             return sys.modules[_CTYPES].synchronized, (value.get_obj(),)
+        if isinstance(value, _kind("multiprocessing.connection", "_ConnectionBase")):
+            raise ValueError("it is an open pipe")  # its pickle holds only the descriptor's number
         if _is_shared_ctypes(value):
             shape = (value._type_, len(value)) if hasattr(value, "_length_") else (type(value), None)
             return _new_ctypes, (*shape, self._add(value))

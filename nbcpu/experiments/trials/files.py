@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from nbcpu.experiments.trials.messages import Leftovers, Protection, Stamp
 from nbcpu.experiments.trials.stamps import remove_unchanged, unchanged
-from nbcpu.experiments.words import listed
+from nbcpu.experiments.words import listed, printable
 
 
 class TrialFiles:
@@ -22,7 +22,7 @@ class TrialFiles:
         """Remove what the last re-run kept, so that every run meets the same folder."""
         self.protection, self._removed, self._doubtful, self._read_only = protection, set(), set(), set()
         if protection is Protection.SYSTEM:
-            self._doubtful = set(filter(os.path.lexists, self._kept.keys() - remove_unchanged(self._kept)))
+            self._doubtful = set(filter(os.path.lexists, self._kept.keys() - remove_unchanged(self._not_worked_on())))
         if protection is not Protection.BEST_EFFORT:
             self._kept = {}
 
@@ -49,14 +49,26 @@ class TrialFiles:
         if removed := _outermost(self._removed):
             found.append(f"Removed what the trials created: {removed}. --allow-writes keeps such files.")
         if self._read_only:
-            databases = listed(sorted(self._read_only))
-            found.append(f"The database {databases} could be read, but not written to. --allow-writes allows that.")
+            names = listed(sorted(map(printable, self._read_only)))
+            found.append(f"The file {names} could be read, but not written to. --allow-writes allows that.")
         return found
 
     def notice_of_doubt(self) -> list[str]:
         names = _outermost(self._doubtful)
         return [f"Kept {names}: a run created it, but another process may have changed it since."] if names else []
 
+    def _not_worked_on(self) -> dict[str, Stamp]:
+        """A folder stays whole once the user has changed a file in it: that file may be useless without the others."""
+        changed = filter(os.path.lexists, self._kept.keys() - unchanged(self._kept))
+        tops = {_top(path, self._kept) for path in changed}
+        return {path: stamp for path, stamp in self._kept.items() if _top(path, self._kept) not in tops}
+
+
+def _top(path: str, paths: Collection[str]) -> str:
+    """The outermost of `paths` that holds this one."""
+    folder = os.path.dirname(path)
+    return _top(folder, paths) if folder in paths else path
+
 
 def _outermost(paths: Collection[str]) -> str:
-    return listed(sorted(path for path in paths if os.path.dirname(path) not in paths))
+    return listed(sorted(printable(path) for path in paths if os.path.dirname(path) not in paths))

@@ -93,8 +93,9 @@ class TrialRequest:
 
 
 class Step(enum.Enum):
-    """The answer to the first two is the step itself, once it is done."""
+    """The answer to all but the last is the step itself, once it is done."""
 
+    UNLOAD = enum.auto()
     LOAD_INPUTS = enum.auto()
     START_SAMPLER = enum.auto()
     LEAVE = enum.auto()
@@ -231,7 +232,7 @@ class Output:
 
 @dataclass(frozen=True)
 class OpenedReadOnly:
-    database: str
+    path: str
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
+import os
 import re
 import threading
 import time
@@ -35,7 +37,8 @@ from nbcpu.system.write_guard import Change, Refusal
 # A container may kill all its processes, the kernel too, when memory runs out: end the trial before that.
 _LAST_MEMORY_BYTES = 256 << 20
 _LONGEST_REASON = 300
-_SQLITE_READ_ONLY = "readonly database"  # in SQLite's own error, whichever library wraps it
+# In the error of a write to a file that the guard let be read, whichever library wraps it. The first is SQLite's.
+_READ_ONLY_ERRORS = ("readonly database", os.strerror(errno.EROFS), os.strerror(errno.EBADF))
 
 
 class TrialRunner:
@@ -151,7 +154,7 @@ class TrialRunner:
                 raise CellFailedError("KeyboardInterrupt")
             if not report.error:
                 continue
-            if running.read_only and _SQLITE_READ_ONLY in report.error:
+            if running.read_only and any(words in report.error for words in _READ_ONLY_ERRORS):
                 raise WriteRefusedError.about(Refusal(Change.WRITE, " or ".join(sorted(running.read_only))))
             missing = re.findall(r"NameError: name '(\w+)' is not defined", report.error)
             if reason := missing and self.inputs and self.inputs.explain_missing(missing[-1]):

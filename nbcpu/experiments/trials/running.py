@@ -30,7 +30,7 @@ class RunningTrial:
         on_output: OnOutput | None,
     ) -> None:
         self.leftovers: list[m.Leftovers] = []
-        self.read_only: set[str] = set()  # the databases that it could only read
+        self.read_only: set[str] = set()  # the databases and lock files that it could only read
         self._servers, self._jobs = servers, {server.id: server for server in jobs}
         self._check, self._read_inputs, self._on_output = check, read_inputs, on_output
         self._answers: dict[int, m.FromServer] = {}
@@ -39,7 +39,8 @@ class RunningTrial:
         self._ask(requests, _STEP_LIMIT_S)
 
     def load(self, limit_s: float | None) -> None:
-        """Put fresh inputs in place, and remove the files of the run before."""
+        """Remove the files of the run before, and put fresh inputs in place."""
+        self._ask([m.Step.UNLOAD] * len(self._jobs), limit_s)  # a file that a variable holds open would stay
         self._deal_with_files(m.RemoveFiles(), self._take)
         self._ask([m.Step.LOAD_INPUTS] * len(self._jobs), limit_s)
 
@@ -122,8 +123,8 @@ class RunningTrial:
         match message:
             case m.Output(stream, text) if self._on_output:
                 self._on_output(stream, text)
-            case m.OpenedReadOnly(database):
-                self.read_only.add(database)
+            case m.OpenedReadOnly(path):
+                self.read_only.add(path)
             case m.Leftovers():
                 self.leftovers.append(message)
 

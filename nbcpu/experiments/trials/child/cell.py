@@ -25,7 +25,7 @@ from nbcpu.experiments.trials.child.work import WorkRunner
 from nbcpu.experiments.trials.messages import Fingerprint, TrialRequest
 from nbcpu.recording.client.recorder import Cell, Recorder
 
-_FILENAME = "<cell>"
+_FILENAME = "<ipython-input-0-cell>"  # by this form numba knows a cell, and refuses `cache=True` without it
 
 
 class CellRunner(WorkRunner):

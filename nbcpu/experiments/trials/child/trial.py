@@ -7,6 +7,7 @@ import ctypes
 import os
 import shutil
 import sys
+import tempfile
 import time
 
 from nbcpu.experiments.errors import RerunError
@@ -40,6 +41,9 @@ class Trial:
         for order in self._orders:
             try:
                 match order:
+                    case m.Step.UNLOAD:
+                        self._runner.unload()
+                        self._kernel.send(order)
                     case m.Step.LOAD_INPUTS:
                         self._load()
                         self._kernel.send(order)
@@ -57,10 +61,10 @@ class Trial:
         _remove_multiprocessing_folder()
 
     def _load(self) -> None:
-        self._runner.unload()
         replace_environment(self._request.live.environ)
-        if self._request.live.cwd:
-            os.chdir(self._request.live.cwd)
+        if self._request.protection is m.Protection.SYSTEM:
+            os.environ.setdefault("GIT_OPTIONAL_LOCKS", "0")  # or `git status` rewrites the index, and is stopped
+        _enter(self._request.live.cwd)
         self._runner.load()
         clocks.wait_until_quiet()
 
@@ -102,6 +106,12 @@ class Trial:
         self._kernel.send(m.ReadInputs(offset, size))
         part = next(self._orders, None)
         return part.data if isinstance(part, m.InputsPart) else b""
+
+
+def _enter(folder: str | None) -> None:
+    """None is a working directory that has been deleted. Relative paths must then lead nowhere here too."""
+    with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as path:
+        os.chdir(path)
 
 
 def _arrange_output(shown: bool) -> None:

@@ -12,7 +12,7 @@ import re
 import tempfile
 from collections.abc import Mapping
 
-_FOLDERS = ("~/.cache", "~/Library/Caches", "~/.triton", "~/.nv", "~/.cupy")
+_FOLDERS = ("~/.cache", "~/Library/Caches", "~/.triton", "~/.nv", "~/.cupy", "~/.ipython/numba_cache")
 # Each variable, and the caches in the folder that it names. A library's home may hold the user's data as well.
 _VARIABLES = {
     "HF_HOME": ("hub", "datasets", "xet", "modules", "assets", "metrics", "evaluate"),
