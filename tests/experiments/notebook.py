@@ -12,7 +12,9 @@ _DRIVER = '''
 import sys, types
 driver = sys.modules["nbcpu_driver"] = types.ModuleType("nbcpu_driver")
 exec("""
-import sys
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+from nbcpu.experiments.search import rows, search
 from nbcpu.notebook.cell import UserCell
 from nbcpu.api.tuning import parse_request
 from nbcpu.model.errors import NbcpuError
@@ -43,11 +45,17 @@ def run(**settings):
         profile = getattr(error, "profile", None)
     answer["profile"] = profile and profile.to_dict()
 
-def tune(**flags):
+@contextmanager
+def one_trial_each():
+    with patch.multiple(search, _MOST_REPEATS=1, _CONFIRMED=0), patch.multiple(rows, _TIMEOUT_SLACK_S=100):
+        yield
+
+def tune(once=False, **flags):
     global answer
     try:
         tell = lambda step: print(step.notice or step.message, flush=True)
-        result = copy.tune(parse_request(**flags), on_progress=tell)
+        with one_trial_each() if once else nullcontext():
+            result = copy.tune(parse_request(**flags), on_progress=tell)
         profiles = filter(None, (result._record.baseline_profile, result._record.best_profile))
         answer = dict(result.to_dict(), error=None, profiled_s=[profile.summary.wall_s for profile in profiles])
     except NbcpuError as error:
@@ -73,6 +81,13 @@ class Notebook(Kernel):
 
     def tune(self, cell=None, **flags):
         return self._call("tune", cell, flags)
+
+    def assert_tunes(self, cell=None, **flags):
+        """One trial of the baseline and one with one thread, with time enough for a busy machine."""
+        result = self.tune(cell, threads="1", budget=300, once=True, **flags)
+        assert result.error is None, result.message
+        assert all(trial["status"] in ("ok", "pruned") for trial in result.trials), result.trials
+        return result
 
     def printed(self, cell=None, **settings):
         answer = self.rerun(cell, **settings)

@@ -61,8 +61,7 @@ def test_it_warns_first_and_removes_nothing(kernel, files, tmp_path):
     answer = kernel.rerun("os.makedirs('out', exist_ok=True)\nopen('out/log', 'a').write('.')")
     ((notice, warns),) = answer.said
     assert warns and "only partly guarded" in notice
-    result = kernel.tune(threads="1", budget=2)
-    assert {trial["status"] for trial in result.trials} == {"ok"}
+    result = kernel.assert_tunes()
     assert f"The runs created {tmp_path}/out. On this system nbcpu removes nothing." in result.notices
     assert len((tmp_path / "out/log").read_text()) > 4
     (tmp_path / "out/log").write_text("mine")

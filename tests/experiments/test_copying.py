@@ -62,12 +62,17 @@ def test_only_what_the_cell_reads_is_copied(notebook):
 
 @pytest.mark.parametrize(
     ("cell", "named"),
-    [("with lock: next(stream)", ["`lock`", "`stream`"]), ("use()", ["`lock`"]), ("print(broken)", ["`broken`"])],
+    [
+        ("with lock: next(stream)", ["`lock`", "`stream`"]),
+        ("use()", ["`lock`"]),
+        ("print(broken)", ["`broken`"]),
+        ("pipe[0].send(1)", ["`pipe`"]),
+    ],
 )
 def test_an_input_that_cannot_be_copied_is_named(notebook, cell, named):
     notebook.run("""
-import threading
-lock, stream = threading.Lock(), (i for i in range(3))
+import multiprocessing, threading
+lock, stream, pipe = threading.Lock(), (i for i in range(3)), multiprocessing.Pipe()
 def use(): lock.locked()
 class Broken:
     def __reduce__(self): return int, ("no number",)
@@ -143,7 +148,8 @@ def square(x): return x * x
         cell = """a[-1, 1] = mapped[0] = -1
 print(view[0], view.strides, wide[5, 5], wide.flags.writeable, mapped.sum(), a.sum(), others, others[0].strides)
 print(np.random.rand(), Parallel(2)(delayed(square)(i) for i in range(3)))"""
-        copied = kernel.printed(cell)
+        kernel.copy(cell, accept_risk=True)  # psutil alone holds no guard over joblib's workers
+        copied = kernel.printed()
         assert kernel.value("np.load('data.npy').sum()") == 4
         assert copied == kernel.run(cell).stdout.strip()
 

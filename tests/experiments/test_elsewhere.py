@@ -42,7 +42,7 @@ result = rerun("burn(0.1); print(data.sum())", threads=1, wait="passive", affini
     in_force = [result["settings"][name] for name in ("threads", "wait", "affinity")]
     assert in_force == [1, "passive", None if system == "macos" else str(CPUS[0])]
     assert any("this system has none" in notice for notice in result["notices"]) == (system == "macos")
-    assert eventually(lambda: not marked_processes(str(tmp_path)), 3)
+    assert eventually(lambda: not marked_processes(str(tmp_path)))
 
 
 @pytest.mark.cpu

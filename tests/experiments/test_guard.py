@@ -1,10 +1,13 @@
 """A re-run leaves the user's files as they were, whatever writes to them. Linux holds the guard here."""
 
+import errno
+import fcntl
 import importlib.util
 import os
 import re
 import shutil
 import sqlite3
+import textwrap
 import threading
 
 import pytest
@@ -61,7 +64,10 @@ CHANGES = [
     "os.link(path, 'hard')",
     "os.chmod('latest', 0o600)",
     "os.fchmod(os.open(path, os.O_RDONLY), 0o600)",
-    "os.chown(path, -1, os.getgid())",
+    "os.chown(path, -1, os.getgid() + 1)",
+    "os.fchown(os.open(path, os.O_RDONLY), os.getuid() + 1, -1)",
+    "os.chmod('model.pt', 0o600, dir_fd=os.open('runs', os.O_RDONLY))",
+    "os.chown('model.pt', -1, os.getgid() + 1, dir_fd=os.open('runs', os.O_RDONLY))",
     "os.utime(path, (0, 0))",
     "os.utime(os.open(path, os.O_RDONLY))",
     "os.setxattr(path, 'user.note', b'1')",
@@ -77,9 +83,14 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("cell", CHANGES)
-def test_a_change_is_stopped_and_the_file_named(notebook, files, tmp_path, cell):
-    assert_stopped(notebook.rerun(cell), f"{tmp_path}/runs")
+def test_a_change_is_stopped_and_the_file_named(notebook, files, tmp_path):
+    """Each is a row of one search, whose trials share a supervisor and a server."""
+    notebook.run("change = None")
+    cell = "\n".join(f"if change == {n}:\n{textwrap.indent(code, '    ')}" for n, code in enumerate(CHANGES))
+    values = ",".join(map(str, range(len(CHANGES))))
+    _, *rows = notebook.tune(cell, params=[f"change={values}"], budget=250, once=True).trials
+    for code, row in zip(CHANGES, rows, strict=True):
+        assert re.match(f"Stopped .* {re.escape(str(tmp_path))}/runs.*--allow-writes", str(row["reason"])), code
     assert contents(tmp_path) == files
 
 
@@ -145,8 +156,7 @@ open('/dev/stdout', 'w').write('fine');"""
     answer = notebook.rerun(cell)
     assert (answer.stdout.split(), answer.stderr) == (["0o100640", "False", "ran", "fine"], "")
     assert "Kept" not in str(answer.profile["notices"])
-    result = notebook.tune(threads="1", budget=3)
-    assert {trial["status"] for trial in result.trials} == {"ok"}
+    result = notebook.assert_tunes()
     assert any("Removed what the trials created" in notice for notice in result.notices)
     assert contents(tmp_path) == files
 
@@ -157,6 +167,53 @@ def test_a_database_can_be_queried(notebook, files, tmp_path):
     assert any("log.db could be read, but not written" in notice for notice in answer.profile["notices"])
     assert notebook.rerun("sqlite3.connect('runs/log.db')\n1 / 0").error == "CellFailedError"
     assert contents(tmp_path) == files
+
+
+def test_a_database_with_a_write_ahead_log_can_be_queried_while_the_kernel_has_it_open(notebook, files, tmp_path):
+    notebook.run("held = sqlite3.connect('runs/log.db')")
+    notebook.run("held.executescript('pragma journal_mode=wal; insert into log values (8)')")
+    before = contents(tmp_path)
+    assert notebook.printed("print(*sqlite3.connect('runs/log.db').execute('select n from log'))") == "(7,) (8,)"
+    assert_stopped(notebook.rerun("sqlite3.connect('runs/log.db').executescript('delete from log')"), "log.db")
+    assert contents(tmp_path) == before
+    notebook.run("held.close()")
+
+
+def test_lmdbs_lock_file_is_as_on_a_read_only_disk_where_a_reader_does_without(notebook, files, tmp_path):
+    (tmp_path / "lock.mdb").write_bytes(bytes.fromhex("dec0efbe") + bytes(60))
+    before, opening = contents(tmp_path), "os.open('lock.mdb', os.O_RDWR | os.O_CREAT)"
+    assert notebook.printed(f"try: {opening}\nexcept OSError as error: print(error.errno)") == str(errno.EROFS)
+    assert_stopped(notebook.rerun(opening), "lock.mdb")
+    assert contents(tmp_path) == before
+
+
+def test_an_empty_lock_file_can_be_locked_but_not_written(notebook, files, tmp_path):
+    (tmp_path / "data.lock").touch()
+    (tmp_path / "uv.lock").write_text("versions")
+    before = contents(tmp_path)
+    opening = "lock = os.open('data.lock', os.O_RDWR | os.O_CREAT | os.O_TRUNC)\n"
+    locking = opening + "fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)\nprint('held')"
+    with (tmp_path / "data.lock").open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert notebook.rerun(locking).message.startswith("BlockingIOError")
+    assert notebook.printed(locking) == "held"
+    assert_stopped(notebook.rerun(opening + "os.write(lock, b'1')"), "data.lock")
+    assert_stopped(notebook.rerun("open('uv.lock', 'w+')"), "uv.lock")
+    assert contents(tmp_path) == before
+
+
+def test_setting_the_mode_or_the_owner_that_a_file_has_is_no_change(notebook, files, tmp_path):
+    cell = "status = os.stat(path)\nos.chmod(path, status.st_mode)\nos.chown(path, status.st_uid, -1)"
+    assert notebook.printed(cell) == ""
+    assert contents(tmp_path) == files
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_git_can_tell_its_status(notebook, files, tmp_path):
+    notebook.run("!git init -q . && git add runs/model.pt\nos.utime(path, (0, 0))")  # the index is now out of date
+    before = contents(tmp_path)
+    assert notebook.printed("os.system('git status --short --untracked-files=no');") == "A  runs/model.pt"
+    assert contents(tmp_path) == before
 
 
 def test_caches_stay_writable_but_no_folder_that_only_looks_like_one(notebook, tmp_path):
@@ -185,6 +242,12 @@ def test_a_re_run_keeps_its_files_until_the_next_unless_the_user_changes_them(no
     (tmp_path / "new").chmod(0o600)
     assert_stopped(notebook.rerun(), "new")
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
+
+
+def test_a_file_that_a_variable_holds_open_is_gone_in_the_next_run(notebook, tmp_path):
+    result = notebook.assert_tunes("log = open('log', 'x')")
+    assert not any("warm-up" in notice for notice in result.notices)
+    assert contents(tmp_path) == {}
 
 
 class Meanwhile:
@@ -261,10 +324,7 @@ def test_a_search_does_not_start_on_a_cell_that_inserts(notebook, files, tmp_pat
 
 
 def test_the_jobs_of_a_trial_share_their_files(notebook, tmp_path):
-    result = notebook.tune(
-        "import os\nos.makedirs('out', exist_ok=True)\nopen('out/log', 'a')", jobs=2, threads="1", budget=3
-    )
-    assert {trial["status"] for trial in result.trials} == {"ok"}
+    notebook.assert_tunes("import os\nos.makedirs('out', exist_ok=True)\nopen('out/log', 'a')", jobs=2)
     assert contents(tmp_path) == {}
 
 
@@ -293,6 +353,7 @@ def test_a_user_without_root_is_guarded_too(tmp_path):
     prefix = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
     if prefix and not shutil.which("setpriv"):
         pytest.skip("needs setpriv")
+    (tmp_path / "read-only").touch(0o444)
     files = plant(tmp_path)
     with Notebook(cwd=tmp_path, prefix=prefix) as kernel:
         kernel.run(SETUP)
@@ -302,6 +363,7 @@ def test_a_user_without_root_is_guarded_too(tmp_path):
             "os.mkdir('out')\nos.write(os.open('out/a', os.O_CREAT | os.O_WRONLY, 0o400), b'a')\nos.chmod('out', 0o500)"
         )
         assert kernel.rerun(cell + "\nos._exit(1)").error == "CrashError"
+        assert kernel.rerun("open('read-only', 'a')").message.startswith("PermissionError")
     assert contents(tmp_path) == files
 
 
@@ -318,7 +380,6 @@ assert sorted(os.listdir('out')) == ['checkpoint-3', 'checkpoint-4']"""
         kernel.run("import os, torch\nfrom transformers import BertConfig, BertForSequenceClassification")
         kernel.run("from transformers import Trainer, TrainingArguments")
         before = set(temporary.iterdir())
-        result = kernel.tune(cell, threads="1", budget=30)
-        assert [trial["status"] for trial in result.trials] == ["ok", "ok"]
+        result = kernel.assert_tunes(cell)
         assert not any("Kept" in notice or "warm-up" in notice for notice in result.notices)
         assert (contents(work), set(temporary.iterdir())) == ({}, before)

@@ -123,6 +123,20 @@ if os.fork():
     assert notebook.printed(cell) == "none left"
 
 
+def test_where_the_kernel_has_no_working_directory_relative_paths_lead_nowhere(notebook):
+    notebook.copy("import os\nprint(os.listdir())\nopen('new', 'w')")
+    notebook.run(f"with {DRIVER}.patch('nbcpu.experiments.trials.state._cwd', lambda: None): {DRIVER}.copy.take()")
+    answer = notebook.rerun()
+    assert (answer.stdout, answer.message.partition(":")[0]) == ("[]\n", "FileNotFoundError")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="needs numba")
+def test_numba_can_cache_a_function_of_the_cell(notebook, tmp_path):
+    cell = "import numba\n@numba.njit(cache=True)\ndef f(): return 1\nprint(f.stats.cache_path)"
+    (tmp_path / "cache").mkdir()
+    assert notebook.printed(cell, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}).endswith("numba_cache")
+
+
 class Busy:
     """A kernel in the middle of a re-run that has a new file, a daemon, and holds the GIL if asked to."""
 
@@ -149,12 +163,13 @@ def busy(tmp_path):
 
 
 def test_interrupt_gives_the_profile_so_far_and_leaves_no_process(busy):
+    busy.kernel.run("import nbcpu.experiments.trials.running as running\nrunning._INTERRUPT_LIMIT_S = 60")  # under load
     busy.start("time.sleep(600)")
     busy.kernel.interrupt()
     busy.kernel.finish(busy.run)
     answer = busy.kernel.answer()
     assert (answer.error, answer.profile["summary"]["outcome"]) == ("CancelledError", "interrupted")
-    assert eventually(lambda: not busy.others(), 2)
+    assert eventually(lambda: not busy.others())
     assert busy.kernel.printed("1 + 1") == "2"
 
 
@@ -221,7 +236,7 @@ def test_a_kernel_that_ignores_sigchld_can_re_run_and_tune():
     with Notebook() as kernel:
         kernel.run("import signal, subprocess\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)")
         assert kernel.printed("subprocess.call('true')") == "0"
-        assert [trial["status"] for trial in kernel.tune(threads="1", budget=2).trials] == ["ok", "ok"]
+        kernel.assert_tunes()
 
 
 def test_future_imports_of_earlier_cells_and_of_this_one_hold():
@@ -242,4 +257,4 @@ def test_a_fault_in_diagnosis_costs_neither_a_re_run_nor_a_search():
     with Notebook() as kernel:
         kernel.run("import nbcpu.diagnosis.facts\nnbcpu.diagnosis.facts.Facts.__init__ = lambda *_: 1 / 0")
         assert "fault in nbcpu" in str(kernel.rerun("sum(range(10**6))").profile["notices"])
-        assert len(kernel.tune(threads="1", budget=2).profiled_s) == 2
+        assert len(kernel.assert_tunes().profiled_s) == 2

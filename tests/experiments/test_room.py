@@ -24,3 +24,8 @@ def test_the_gpu_needs_room_for_the_jobs_that_share_it(monkeypatch):
     room.check_room(0, {0: 4 * GB}, jobs=2)
     with pytest.raises(TooLargeError, match=r"on GPU 0, which has 6\.0 GB free"):
         room.check_room(0, {0: 4 * GB}, jobs=3)
+
+
+def test_gpus_after_an_invalid_entry_are_not_visible(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,-1,1")
+    assert room.visible_gpus() == ["0"]

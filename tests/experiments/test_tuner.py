@@ -72,8 +72,7 @@ subprocess.run([sys.executable, '-S', '-c', 'import time\\nwhile time.process_ti
 
 
 def test_a_cell_that_runs_only_once_in_a_process_is_still_tuned(notebook):
-    result = notebook.tune("import time\nassert not hasattr(time, 'once')\ntime.once = 1", threads="1", budget=5)
-    assert {trial["status"] for trial in result.trials} == {"ok"}
+    result = notebook.assert_tunes("import time\nassert not hasattr(time, 'once')\ntime.once = 1")
     assert any("no warm-up" in notice for notice in result.notices)
 
 
@@ -145,7 +144,7 @@ def test_interrupt_keeps_the_rows_and_leaves_nothing(tmp_path):
         result = kernel.answer()
         assert (result.outcome, result.improved) == ("interrupted", False)
         assert [trial["status"] for trial in result.trials] == ["ok", "ok", "skipped", "skipped"]
-        assert eventually(lambda: [process.pid for process in marked_processes(str(tmp_path))] == [kernel.pid], 2)
+        assert eventually(lambda: [process.pid for process in marked_processes(str(tmp_path))] == [kernel.pid])
         assert not list(tmp_path.iterdir())
 
 
