@@ -14,12 +14,14 @@ lab: $(VENV)/demo.installed
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
 # Lint, types and the exact tests, which use only built or replayed data.
+# Bytecode is written first: where Python is told not to, every process of every test would compile nbcpu anew.
 check: lint
+	$(BIN)/python -m compileall -q nbcpu
 	$(BIN)/pytest -n auto -m 'not live and not cpu'
 
 # Only the tests that measure real CPU use run alone and are retried. The summary names those that needed it.
 test: check system-packages
-	$(BIN)/pytest -n auto --dist loadfile -m 'live and not cpu'
+	$(BIN)/pytest -n 3 --dist loadfile -m 'live and not cpu'
 	$(BIN)/pytest --reruns 2 -m cpu
 
 lint: $(VENV)/test.installed

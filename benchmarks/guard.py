@@ -16,10 +16,11 @@ from nbcpu.experiments.trials.state import StartMode
 from nbcpu.experiments.workloads import CellWorkload
 from nbcpu.model.settings import Settings
 
+# Each cell, and how many times the usual number of pairs it gets: a difference of 1% needs many.
 CELLS = {
-    "computes, and writes nothing": "sum(n * n for n in range(1_000_000))",
-    "only opens and reads files, 10,000 times": "for _ in range(10_000):\n    open('old', 'rb').read()",
-    "writes 1,000 files of 4 kB": "for n in range(1000):\n    open(f'new/{n}', 'wb').write(bytes(4096))",
+    "computes, and writes nothing": ("sum(n * n for n in range(200_000))", 20),
+    "does nothing but open and read files": ("for _ in range(1000):\n    open('old', 'rb').read()", 10),
+    "writes 1,000 files of 4 kB": ("for n in range(1000):\n    open(f'new/{n}', 'wb').write(bytes(4096))", 1),
 }
 
 
@@ -36,13 +37,13 @@ def wall_s(runner):
 
 
 def compare(cell, pairs):
-    """Servers differ by a few percent, with their layout in memory, so they are replaced every few pairs."""
+    """Servers differ by a few percent, with their layout in memory, so they are replaced now and then."""
     guarded, free = (TrialRunner(CellWorkload(cell, cell, {}, 0), allow_writes=flag) for flag in (False, True))
     times = {guarded: [], free: []}
     with contextlib.closing(guarded), contextlib.closing(free):
         for pair in range(pairs):
             for runner in (guarded, free) if pair % 2 else (free, guarded):
-                if pair % 4 == 0:
+                if pair % 20 == 0:
                     runner.stop_servers()
                 times[runner].append(wall_s(runner))
     ratio = estimate([one / other for one, other in zip(times[guarded], times[free], strict=True)])
@@ -51,18 +52,18 @@ def compare(cell, pairs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--pairs", type=int, default=120)
+    parser.add_argument("--pairs", type=int, default=20)
     pairs = parser.parse_args().pairs
-    print(f"| a cell that | unguarded, ms | guarded, ms | median ratio of {pairs} pairs (95% interval) |")
-    print("|---|---|---|---|")
+    print("| a cell that | unguarded, ms | guarded, ms | median ratio (95% interval) | pairs |")
+    print("|---|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         with open("old", "wb") as file:
             file.write(bytes(4096))
-        for name, cell in CELLS.items():
-            free_s, guarded_s, ratio = compare(cell, pairs)
+        for name, (cell, times) in CELLS.items():
+            free_s, guarded_s, ratio = compare(cell, times * pairs)
             spread = f"{ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f})"
-            print(f"| {name} | {1000 * free_s:.1f} | {1000 * guarded_s:.1f} | {spread} |", flush=True)
+            print(f"| {name} | {1000 * free_s:.1f} | {1000 * guarded_s:.1f} | {spread} | {times * pairs} |", flush=True)
 
 
 if __name__ == "__main__":
