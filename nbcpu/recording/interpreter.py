@@ -1,11 +1,16 @@
-"""Find where the calling thread's Python state is, so that the sampler can read it. Runs in any process."""
+"""Whether a Python has a GIL, and where the calling thread's state is for the sampler to read. Runs in any process."""
 
 from __future__ import annotations
 
 import ctypes
+import re
 import struct
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+# The end of the path of a free-threaded Python's program, library or extension.
+_FREE_THREADED = re.compile(r"(python3\.?\d+t|\.cp(ython-)?3\d+t-[\w-]+)(\.(so[.\d]*|dylib|dll|exe|pyd))?$")
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,16 @@ class Interpreter:
     thread_state: int
     gil_flag: int | None = None  # four bytes, which hold `gil_held` while that thread has the GIL
     gil_held: int = 0
+
+
+def is_free_threaded() -> bool:
+    """Whether this process runs without a GIL now. An import can turn it on, for good."""
+    return not getattr(sys, "_is_gil_enabled", lambda: True)()
+
+
+def may_be_free_threaded(libraries: Iterable[str], env: Mapping[str, str]) -> bool:
+    """For another process, by the files that it has mapped and its starting environment."""
+    return env.get("PYTHON_GIL") != "1" and any(map(_FREE_THREADED.search, libraries))
 
 
 def thread_state() -> int:

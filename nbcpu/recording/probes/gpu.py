@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from nbcpu.recording.events import GpuUsed
+from nbcpu.recording.events import Event, GpuUsed, Target
 
 _USERS_EVERY_S = 1.0  # listing a GPU's processes is the expensive call
 
@@ -23,7 +23,7 @@ def _nvml() -> Any:
 
 
 class GpuProbe:
-    def __init__(self) -> None:
+    def __init__(self, target: Target | None = None, emit: Callable[[Event], None] | None = None) -> None:  # MOVED
         self._devices: dict[int, tuple[Any, str]] = {}
         self._ours: set[int] = set()
         self._users_due = 0.0
