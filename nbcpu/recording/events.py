@@ -17,7 +17,7 @@ from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Mark
 from nbcpu.model.settings import Settings
-from nbcpu.model.threads import Pool
+from nbcpu.model.threads import Pool, Thread
 from nbcpu.system.process import Visibility
 
 clock = time.perf_counter  # one clock for all processes, and on Linux the one that perf stamps its samples with
@@ -51,6 +51,7 @@ class Target:
     title: str | None = ""  # None to name it after the process
     tid: int | None = None  # the thread that runs the cell; None for a process that is watched from outside
     cell: Cell | None = None
+    env: dict[str, str] | None = None  # its thread-related variables now, where it records itself
 
 
 class Started(NamedTuple):
@@ -73,6 +74,7 @@ class ProcessSeen(NamedTuple):
     rank: int | None = None
     env: dict[str, str] | None = None  # thread-related variables only
     runtimes: tuple[str, ...] = ()  # paths
+    free_threaded: bool = False
 
 
 class ThreadSeen(NamedTuple):
@@ -183,7 +185,7 @@ class GpuUsed(NamedTuple):
     device: int
     name: str
     share: float  # of the time in which it ran a kernel
-    ours: bool  # the workload is known to have a context on it
+    ours: bool | None  # whether the workload has a context on it; None if it may have
 
 
 class Totals(NamedTuple):
@@ -196,8 +198,12 @@ class Limit(enum.Enum):
     """Something that kept the recording from seeing everything."""
 
     NO_PERF = enum.auto()
+    WORKERS_ONLY = enum.auto()  # in place of NO_PERF: stops measure spin, but only in the workers of fork-join pools
+    NO_STOPS = enum.auto()  # at all, or in one process
     PERF_PAUSED = enum.auto()
     MEMORY_FORBIDDEN = enum.auto()
+    THREADS_FORBIDDEN = enum.auto()
+    GPU_UNREAD = enum.auto()
     LINES_FROM_INSIDE = enum.auto()
     CHILDREN_IGNORED = enum.auto()
     MARKS_DROPPED = enum.auto()
@@ -212,6 +218,7 @@ class Limit(enum.Enum):
 class Limited:
     limit: Limit
     detail: str = ""
+    remedy: str = ""  # the one step that would lift it, in lower case
 
 
 class CellEnded(NamedTuple):
@@ -229,6 +236,8 @@ class KernelSeen:
     versions: dict[str, str] = field(default_factory=dict)
     thread_names: dict[str, str] = field(default_factory=dict)  # Python's, by the thread's id
     marks: tuple[Mark, ...] = ()
+    free_threaded: bool = False
+    own_threads: tuple[Thread, ...] = ()  # for a system that hides them from the sampler
 
 
 @dataclass(frozen=True)

@@ -144,8 +144,8 @@ class Memory(abc.ABC):
         """The code addresses on the thread's stack, outermost first: where each is stored, its value, its code."""
 
     @abc.abstractmethod
-    def sleep_of(self, tid: int) -> tuple[str, Mapping | None] | None:
-        """Why the thread sleeps (lock, timed-lock, sleep, child or io), and the code that made the call."""
+    def sleep_of(self, tid: int) -> tuple[str, list[Mapping]] | None:
+        """Why the thread sleeps (lock, timed-lock, sleep, child or io), and the code that may have made the call."""
 
 
 class ThreadReader(abc.ABC):
@@ -167,6 +167,7 @@ class ProcessReader(abc.ABC):
     pid: int
     status: ProcessStatus  # as last read
     memory: Memory | None = None
+    hides_threads = False  # they cannot be read, so one with the process's id stands for them all
 
     @abc.abstractmethod
     def read_status(self) -> bool:

@@ -22,8 +22,9 @@ from nbcpu.recording.client import marks
 from nbcpu.recording.client.line_thread import LineThread
 from nbcpu.recording.client.link import Link, shutdown, start_recording
 from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Started, Target, Totals, clock
-from nbcpu.recording.interpreter import describe_interpreter
+from nbcpu.recording.interpreter import describe_interpreter, is_free_threaded
 from nbcpu.recording.messages import Message, Recorded, Report, Start, Stop, Stopped, Suspended
+from nbcpu.recording.own_threads import OwnThreads
 from nbcpu.runtimes.survey import describe_pools, settings_in_force
 from nbcpu.runtimes.variables import thread_variables
 from nbcpu.system import current_system
@@ -57,7 +58,8 @@ class Recorder:
         self._system, tid = current_system(), threading.get_native_id()
         with self._noting(Limit.POOLS_UNKNOWN):
             self._pools_before = describe_pools()
-        self._target = Target(os.getpid(), self._machine(), self._interval_s, self._kind, tid=tid, cell=self._cell)
+        machine, env = self._machine(), thread_variables(os.environ)
+        self._target = Target(os.getpid(), machine, self._interval_s, self._kind, tid=tid, cell=self._cell, env=env)
         try:
             self._start_sampler()
         except BaseException as error:
@@ -67,6 +69,7 @@ class Recorder:
             self._limits.append(Limited(Limit.SAMPLER_NOT_STARTED, _reason(error)))
         if hasattr(signal, "SIGCHLD") and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
             self._limits.append(Limited(Limit.CHILDREN_IGNORED))
+        self._own = OwnThreads(self._system)
         self._times, self._unix_time, self._started = os.times(), time.time(), clock()
         self._marks = marks.Marks(self._started)
         marks.listeners.append(self._marks)
@@ -80,6 +83,7 @@ class Recorder:
     def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
         """`notices` are the caller's own, and come first in the profile."""
         finished, times = Finished(outcome, notices, clock() - self._started), os.times()
+        self._own_threads = self._own.read()
         if self._marks in marks.listeners:
             marks.listeners.remove(self._marks)
         if self._marks.dropped:
@@ -135,7 +139,13 @@ class Recorder:
 
     def _describe_kernel(self) -> KernelSeen:
         names = {str(thread.native_id): thread.name for thread in threading.enumerate()}
-        seen = KernelSeen(pools_before=self._pools_before, thread_names=names, marks=tuple(self._marks.kept))
+        seen = KernelSeen(
+            pools_before=self._pools_before,
+            thread_names=names,
+            marks=tuple(self._marks.kept),
+            free_threaded=is_free_threaded(),
+            own_threads=self._own_threads,
+        )
         with self._noting(Limit.POOLS_UNKNOWN):
             seen = dataclasses.replace(seen, versions=library_versions(), env=thread_variables(os.environ))
             pools = describe_pools()

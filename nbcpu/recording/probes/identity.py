@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from nbcpu.recording.events import Event, Limit, Limited, ProcessSeen, clock
+from nbcpu.recording.interpreter import may_be_free_threaded
 from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
 from nbcpu.recording.probes.names import process_label
 from nbcpu.runtimes.foreign import runtime_files
@@ -76,9 +77,12 @@ class IdentityProbe:
                 label=process_label(status.name, command), worker=is_worker_process(status.name, command)
             )
         if env := reader.environment():
-            seen = seen._replace(env=thread_variables(env), rank=rank_in(env))
+            free_threaded = may_be_free_threaded(libraries, env)
+            seen = seen._replace(env=thread_variables(env), rank=rank_in(env), free_threaded=free_threaded)
         known.seen = seen._replace(runtimes=tuple(runtime_files(libraries)) or seen.runtimes)
         self._emit(known.seen)
+        if reader.hides_threads:
+            self._emit(Limited(Limit.THREADS_FORBIDDEN))
 
     def _identify(self, threads: list[TrackedThread]) -> None:
         refreshed = set()

@@ -29,5 +29,5 @@ class SleepProbe:
 
 def _cause(thread: TrackedThread) -> str | None:
     memory = thread.process.reader.memory
-    cause, code = (memory.sleep_of(thread.tid) if memory else None) or (None, None)
-    return "barrier" if cause in ("lock", "timed-lock") and code and is_openmp(code.path) else cause
+    cause, codes = (memory.sleep_of(thread.tid) if memory else None) or (None, [])
+    return "barrier" if cause in ("lock", "timed-lock") and any(is_openmp(code.path) for code in codes) else cause

@@ -48,7 +48,7 @@ class Workload:
         tree.finder.may_have_news()
         tree.discover()
         self._identity.identify_new()
-        self._gpus = GpuProbe() if self._identity.uses_gpu else None
+        self._gpus = GpuProbe(self.target, self._emit) if self._identity.uses_gpu else None
         self._totals = TotalsProbe(self._system, self.target.pid, tree)
         self._load.read()
         tree.set_baseline()
@@ -91,7 +91,7 @@ class Workload:
         busy_s, perf_times = self._load.read(), self._perf.collect() if self._perf else ()
         self._identity.update(tree.processes.values())
         if self._gpus is None and self._identity.uses_gpu:
-            self._gpus = GpuProbe()
+            self._gpus = GpuProbe(self.target, self._emit)
         gpus = self._gpus.read(start, end, tree.processes) if self._gpus else []
         window = Window(start, end, self._usages(start, end, last, busy_s, our_share(gpus)), busy_s, perf_times)
         self._report_threads()

@@ -19,6 +19,7 @@ _COMMON_CODE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|libm|
 # glibc keeps a thread's descriptor at the top of its stack. From the robust-list head in that descriptor,
 # its start routine is under 1 KB up, and the outermost stack frames a few KB down.
 _DESCRIPTOR_BYTES, _OUTER_FRAMES_BYTES = 1440, 16_384
+_FUTEX_WAIT_PRIVATE, _INNER_FRAMES_BYTES = 128, 1024
 _SLEEPING_CALLS = {  # by their numbers; any other counts as input or output
     "x86_64": {202: "lock", 35: "sleep", 230: "sleep", 34: "sleep", 61: "child", 247: "child"},
     "aarch64": {98: "lock", 101: "sleep", 115: "sleep", 260: "child", 95: "child"},
@@ -113,13 +114,17 @@ class AddressSpace(Memory):
                 if words[index] and (code := self.code_at(words[index])):
                     yield bottom + 8 * index, words[index], code
 
-    def sleep_of(self, tid: int) -> tuple[str, Mapping | None] | None:
+    def sleep_of(self, tid: int) -> tuple[str, list[Mapping]] | None:
         # The call's number, its six arguments, the stack pointer and the instruction pointer.
         fields = (procfs.read(f"/proc/{self.pid}/task/{tid}/syscall") or b"").split()
         if len(fields) != 9 or ARCHITECTURE not in _SLEEPING_CALLS:
             return None
         cause, has_timeout = _SLEEPING_CALLS[ARCHITECTURE].get(int(fields[0]), "io"), int(fields[4], 16)
-        return "timed-lock" if cause == "lock" and has_timeout else cause, self.code_at(int(fields[8], 16))
+        words = [int(fields[8], 16)]
+        # On Arm, libgomp waits through libc, so only the stack names it. Python's locks use another operation.
+        if cause == "lock" and int(fields[2], 16) == _FUTEX_WAIT_PRIVATE:
+            words += self._words(int(fields[7], 16), _INNER_FRAMES_BYTES)
+        return "timed-lock" if cause == "lock" and has_timeout else cause, list(filter(None, map(self.code_at, words)))
 
     def _words(self, address: int, size: int) -> tuple[int, ...]:
         data = self.read(address, size)
