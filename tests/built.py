@@ -4,6 +4,7 @@ import dataclasses
 import random
 from array import array
 
+from nbcpu.model.capabilities import Capabilities
 from nbcpu.model.findings import Finding, Fix
 from nbcpu.model.machine import Cpu, Machine
 from nbcpu.model.profile import Core, Gpu, Library, Line, Mark, Profile, Summary
@@ -134,6 +135,7 @@ def profile(cores=2, threads=2, bins=100, *, processes=1, spinning=True, others=
         findings=(spin_finding(spin_s, cpu_s),) if spin_s else (),
         started_at=1_700_000_000.0,
         timeline=timeline,
+        capabilities=Capabilities("measured", "measured", "measured", "unknown", "measured"),
     )
     return dataclasses.replace(record, **changes)
 

@@ -47,7 +47,8 @@ def with_check(report: ThreadReport) -> ThreadReport:
     passed = used is not None and used >= _ENOUGH * expected
     causes = [finding for finding in profile.findings if finding.code != "duplicate-runtime"]
     working = "an unknown number" if used is None else f"{used:.1f}"
-    message = f"A large matrix product in {library} kept {working} of {expected:g} cores working."
+    message = f"A large matrix product in {library} kept {working} of {expected:g} cores "
+    message += "busy; whether with work or spin cannot be seen here." if summary.spin_s is None else "working."
     if not passed:
         message += " " + (causes[0].headline if causes else _blame_the_pool(report.pools, expected))
     known = {finding.code for finding in report.findings}

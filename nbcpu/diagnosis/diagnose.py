@@ -23,7 +23,8 @@ _GPU_IN_USE = 0.02  # of the wall time
 
 
 def diagnose(profile: Profile) -> Profile:
-    return _with_findings(profile, lambda: _in_profile(Facts(profile))) if profile.threads else profile
+    found = _with_findings(profile, lambda: _in_profile(Facts(profile))) if profile.threads else profile
+    return found if found.notices == profile.notices else dataclasses.replace(found, diagnosis_failed=True)
 
 
 def diagnose_threads(report: ThreadReport) -> ThreadReport:

@@ -121,11 +121,18 @@ class Facts:
 
     def others_s(self, cpus: Iterable[int]) -> float:
         wanted = set(cpus)
-        return sum(core.other_s or 0.0 for core in self.profile.cores if core.cpu in wanted)
+        cores = [core for core in self.profile.cores if core.cpu in wanted]
+        if any(core.load_s for core in cores):
+            return max(sum(core.load_s or 0.0 for core in cores) - self.own_s(wanted), 0.0)
+        return sum(core.other_s or 0.0 for core in cores)
 
     def own_s(self, cpus: Iterable[int]) -> float:
+        """Where threads cannot be placed, each is taken to have used the CPUs of its mask alike."""
         wanted = set(cpus)
-        return sum(core.own_s or 0.0 for core in self.profile.cores if core.cpu in wanted)
+        if all(core.own_s is not None for core in self.profile.cores):
+            return sum(core.own_s or 0.0 for core in self.profile.cores if core.cpu in wanted)
+        masks = ((thread.affinity or self.allowed, thread.cpu_s or 0.0) for thread in self.profile.threads)
+        return sum(cpu_s * len(wanted.intersection(mask)) / len(mask) for mask, cpu_s in masks if cpu_s)
 
     def idle_s(self, cpus: Iterable[int] | None = None) -> float:
         """CPU seconds that these allowed CPUs stood idle, and that the quota would have let us use."""

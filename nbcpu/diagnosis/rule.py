@@ -9,6 +9,7 @@ from typing import Any
 
 from nbcpu.diagnosis.facts import Facts
 from nbcpu.model.findings import Fix
+from nbcpu.model.profile import SHORTEST_JUDGED_S
 from nbcpu.model.threads import ThreadReport
 
 
@@ -59,4 +60,4 @@ class Rule:
     topic: Topic
     in_profile: Callable[[Facts, Sequence[Candidate]], Iterable[Candidate | None]]
     in_report: Callable[[ThreadReport], Iterable[Candidate | None]] = lambda report: ()
-    shortest_s: float = 0.2  # shares of a shorter run are mostly rounding, and too little is lost to matter
+    shortest_s: float = SHORTEST_JUDGED_S

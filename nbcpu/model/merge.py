@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from nbcpu.model.capabilities import weakest
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Library, Profile, Summary
 from nbcpu.model.settings import Settings
@@ -53,6 +54,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         interval_s=max(part.interval_s for part in parts),
         started_at=min(part.started_at for part in parts),
         parts=tuple(parts),
+        capabilities=weakest(part.capabilities for part in parts),
     )
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
-from nbcpu.model.findings import Finding
+from nbcpu.model.capabilities import Capabilities
+from nbcpu.model.findings import INTERNAL, Finding
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Pool, Process, Thread
 from nbcpu.model.timeline import Timeline
 
 SHORTEST_RATE_S = 0.02  # the scheduler accounts in ticks of up to 10 ms, so a shorter run has no rates
+SHORTEST_JUDGED_S = 0.2  # shares of a shorter run are mostly rounding, and too little is lost to matter
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Summary:
     cpu_s: float | None = None
     user_s: float | None = None
     sys_s: float | None = None
-    work_s: float | None = None
+    work_s: float | None = None  # user time that could not be told apart is in neither this nor spin_s
     spin_s: float | None = None
     spin_method: str | None = None  # measured or estimated
     runqueue_wait_s: float | None = None
@@ -44,8 +47,32 @@ class Summary:
 class Core:
     host: str
     cpu: int
-    own_s: float | None
+    own_s: float | None  # None where threads cannot be placed on CPUs
     other_s: float | None
+    load_s: float | None = field(default=None, repr=False, metadata=INTERNAL)  # their sum, where only that is known
+
+
+def fit_cores(cores: Sequence[Core], wall_s: float, allowed: Collection[int]) -> tuple[Core, ...]:
+    """Keep each core within the wall time.
+
+    A thread's time goes to the CPU on which it was last seen, which can give that CPU more than it can do. The excess
+    ran elsewhere, where it was taken for other processes' load, so it moves there first.
+    """
+    own = {core.cpu: min(core.own_s, wall_s) for core in cores if core.own_s is not None}
+    excess_s = sum(core.own_s - own[core.cpu] for core in cores if core.own_s is not None)
+    other = {core.cpu: core.other_s or 0.0 for core in cores}
+    for most in (dict(other), dict.fromkeys(own, wall_s)):
+        room = {cpu: min(most[cpu], wall_s - own[cpu]) for cpu in own if cpu in allowed}
+        part = min(excess_s / (sum(room.values()) or 1.0), 1.0)
+        for cpu, room_s in room.items():
+            own[cpu] = min(own[cpu] + part * room_s, wall_s)
+            other[cpu], excess_s = max(other[cpu] - part * room_s, 0.0), max(excess_s - part * room_s, 0.0)
+    return tuple(
+        replace(core, own_s=own[core.cpu], other_s=core.other_s and min(other[core.cpu], wall_s - own[core.cpu]))
+        if core.cpu in own
+        else core
+        for core in cores
+    )
 
 
 @dataclass(frozen=True)
@@ -112,3 +139,6 @@ class Profile:
     started_at: float = 0.0  # Unix time, by the host's own clock
     timeline: Timeline | None = None
     parts: tuple[Profile, ...] = ()
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    spin_remedy: str = field(default="", repr=False, metadata=INTERNAL)  # the step that would let spin be measured
+    diagnosis_failed: bool = field(default=False, repr=False, metadata=INTERNAL)  # some rule, by a fault of ours

@@ -118,10 +118,16 @@ class Thread:
     switches: int | None = None  # times it was given a CPU
     waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see recording/probes/sleep.py
     libraries: dict[str, float] = field(default_factory=dict)  # seconds of work by native library
+    spin_measured: bool = field(default=False, repr=False, metadata=INTERNAL)  # and not only estimated
 
     @property
     def is_worker(self) -> bool:
         return self.tid is not None and is_pool(self.owner)
+
+    @property
+    def has_known_spin(self) -> bool:
+        """In the cell, and after it."""
+        return self.spin_s is not None and (not self.tail_cpu_s or self.tail_spin_s is not None)
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,7 @@ class Process:
     forked: bool = False  # a copy of its parent, not a new program
     env: dict[str, str] = field(default_factory=dict)  # thread-related variables only
     worker: bool | None = field(default=None, repr=False, metadata=INTERNAL)  # started by a loader or a process pool
+    free_threaded: bool = field(default=False, repr=False, metadata=INTERNAL)  # its Python may have no GIL
 
 
 @dataclass(frozen=True)

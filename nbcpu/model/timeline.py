@@ -57,7 +57,7 @@ class GpuTrack:
 class Timeline:
     step_s: float  # the interval asked for, doubled as often as a long run needed
     length: int
-    work: Series  # CPU seconds a bin; all user time where spin is unknown
+    work: Series  # CPU seconds a bin: the user time that is not known to be spin
     spin: Series
     system: Series
     peak: Series  # the most cores in use in any stretch that was merged into the bin
@@ -65,3 +65,4 @@ class Timeline:
     cores: tuple[CoreTrack, ...] = ()
     threads: tuple[ThreadTrack, ...] = ()  # only threads that used the CPU
     gpus: tuple[GpuTrack, ...] = ()
+    unsplit: Series = field(default_factory=Series)  # the part of `work` that is not known to be work either

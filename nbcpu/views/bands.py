@@ -7,13 +7,14 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbcpu.model.machine import Cpu
 from nbcpu.model.profile import Mark, Profile
 from nbcpu.model.threads import Thread
 from nbcpu.model.timeline import CoreTrack, Series, ThreadTrack, Timeline
 from nbcpu.views.tables import owner_order, process_names
+from nbcpu.views.verdict import are_placed
 from nbcpu.views.words import clean, count, percent, seconds, share
 
 LABEL_PX = 13  # the height that a label needs
@@ -43,7 +44,7 @@ class Row:
 class Band:
     """One heat map."""
 
-    kind: str  # lines, marks, gpus, cores or threads
+    kind: str  # lines, marks, gpus, cores, threads or unsplit
     rows: Sequence[Row]
     labels: Sequence[tuple[float, str]]  # pixels from the top
     rules: Sequence[int]  # where one group ends and the next begins
@@ -145,7 +146,7 @@ def cores_band(profile: Profile, timeline: Timeline) -> Band:
 
     inside = sum(track.cpu in allowed for track in timeline.cores)
     rows = []
-    for track in sorted(timeline.cores, key=position):
+    for track in sorted(timeline.cores, key=position) if are_placed(profile) else ():
         place, ours = places.get(track.cpu, Cpu(track.cpu)), track.cpu in allowed
         where = {"socket": place.socket, "node": place.node, "core": place.core, "cpu": track.cpu}
         detail = ", ".join(f"{name} {value}" for name, value in where.items() if value is not None)
@@ -158,8 +159,24 @@ def cores_band(profile: Profile, timeline: Timeline) -> Band:
 
 
 def threads_band(profile: Profile, timeline: Timeline) -> Band:
+    return _threads_band(
+        "threads", profile, [track for track in timeline.threads if _is_split(profile, track)], timeline
+    )
+
+
+def unsplit_band(profile: Profile, timeline: Timeline) -> Band:
+    """The threads whose spin is unknown. They are drawn apart, so that their time does not look like work."""
+    tracks = [replace(track, spin=Series()) for track in timeline.threads if not _is_split(profile, track)]
+    return _threads_band("unsplit", profile, tracks, timeline)
+
+
+def _is_split(profile: Profile, track: ThreadTrack) -> bool:
+    return profile.threads[track.thread].has_known_spin
+
+
+def _threads_band(kind: str, profile: Profile, shown: list[ThreadTrack], timeline: Timeline) -> Band:
     """By process, then by pool. Where there are too many, neighbours in a pool share a row."""
-    pools = _thread_groups(profile, timeline)
+    pools = _thread_groups(profile, replace(timeline, threads=tuple(shown)))
     most_a_row = 1
     while sum(math.ceil(len(tracks) / most_a_row) for tracks in pools.values()) > max(_MOST_THREAD_ROWS, len(pools)):
         most_a_row *= 2
@@ -181,7 +198,7 @@ def threads_band(profile: Profile, timeline: Timeline) -> Band:
             detail = f"{clean(process, 60)}, {clean(owner, 30)}: {_thread_detail(threads)}"
             busy, spin = [track.busy for track in some], [track.spin for track in some]
             rows.append(Row(label if len(some) == 1 else group, detail, group, height, busy, spin, len(some)))
-    return _band("threads", rows)
+    return _band(kind, rows)
 
 
 def _thread_groups(profile: Profile, timeline: Timeline) -> dict[tuple[str, str], list[ThreadTrack]]:

@@ -151,7 +151,7 @@ def _busiest_libraries(profile: Profile) -> Message:
     work_s = sum(library.work_s for library in profile.libraries)
     busiest = sorted(profile.libraries, key=lambda library: -library.work_s)[:5]
     shares = [f"{each.name} {percent(each.work_s / work_s)}" for each in busiest if each.work_s >= 0.01 * work_s > 0]
-    return Message([f"Work by library: {', '.join(shares)}"] if shares else [])
+    return Message([f"Work by library: {', '.join(shares)}", tables.libraries_coverage(profile)] if shares else [])
 
 
 def _threads(report: ThreadReport, compact: bool) -> Layout:

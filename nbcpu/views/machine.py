@@ -16,6 +16,7 @@ def run_facts(profile: Profile) -> list[tuple[str, str]]:
         *_machine_facts(profile.machine),
         ("Settings in force", settings_label(profile.settings, UNKNOWN)),
         ("Sampling", f"{sampling}, longest gap {seconds(summary.max_gap_s)}"),
+        ("Capabilities", ", ".join(f"{name} {level}" for name, level in vars(profile.capabilities).items())),
     ]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from nbcpu.model.profile import Mark, Profile
 from nbcpu.model.timeline import Series, ThreadTrack, Timeline
 from nbcpu.views.bands import line_sources
 from nbcpu.views.tables import process_names
-from nbcpu.views.verdict import hosts_of, is_estimated, profile_verdict
+from nbcpu.views.verdict import are_placed, hosts_of, profile_verdict
 from nbcpu.views.words import clean
 
 Event = dict[str, Any]
@@ -36,8 +37,7 @@ class _HostTrace:
         self.profile, self.base, self.offset_s, self.prefix = profile, base, offset_s, prefix
         self.own_ids = itertools.count(base + _OWN_IDS)
         self.overview = next(self.own_ids)
-        self.spin = "spin (estimated)" if is_estimated(profile) else "spin"
-        self.split = profile.summary.spin_s is not None
+        self.spin = "spin" if profile.summary.spin_method == "measured" else "spin (estimated)"
 
     def events(self) -> Iterator[Event]:
         profile = self.profile
@@ -84,25 +84,31 @@ class _HostTrace:
         return self._track("lines", ((*span, {}) for span in named))
 
     def _counters(self, timeline: Timeline) -> Iterator[Event]:
-        counters: list[tuple[str, str, Series | None]] = [
-            ("cores in use:", "work" if self.split else "user", timeline.work),
-            ("cores in use:", self.spin, timeline.spin if self.split else None),
-            ("cores in use:", "system", timeline.system),
-        ]
-        counters += [(f"gpu {track.index}", "busy", track.busy) for track in timeline.gpus]
-        for core in timeline.cores:
-            counters += [(f"cpu {core.cpu:03}", "own", core.own), (f"cpu {core.cpu:03}", "others", core.other)]
-        for name, key, series in counters:
-            if series is not None:
-                rates = [round(value / timeline.step_s, 2) for value in series.dense(timeline.length)]
-                for rate, start_s, _ in _stretches([*rates, 0.0], timeline.step_s):
-                    yield {
-                        "ph": "C",
-                        "pid": self.overview,
-                        "name": name,
-                        "ts": self._micros(start_s),
-                        "args": {key: rate},
-                    }
+        for name, key, values in self._rates(timeline):
+            for rate, start_s, _ in _stretches(
+                [*(round(max(value, 0.0), 2) for value in values), 0.0], timeline.step_s
+            ):
+                yield {"ph": "C", "pid": self.overview, "name": name, "ts": self._micros(start_s), "args": {key: rate}}
+
+    def _rates(self, timeline: Timeline) -> Iterator[tuple[str, str, Iterable[float]]]:
+        def rates(series: Series) -> list[float]:
+            return [value / timeline.step_s for value in series.dense(timeline.length)]
+
+        if any(thread.spin_s is not None for thread in self.profile.threads):
+            yield "cores in use:", "work", map(operator.sub, rates(timeline.work), rates(timeline.unsplit))
+            yield "cores in use:", self.spin, rates(timeline.spin)
+            if any(timeline.unsplit.values):
+                yield "cores in use:", "work or spin", rates(timeline.unsplit)
+        else:
+            yield "cores in use:", "user", rates(timeline.work)
+        yield "cores in use:", "system", rates(timeline.system)
+        for gpu in timeline.gpus:
+            yield f"gpu {gpu.index}", "busy", rates(gpu.busy)
+        for core in timeline.cores if are_placed(self.profile) else ():
+            name, own = f"cpu {core.cpu:03}", [min(rate, 1.0) for rate in rates(core.own)]
+            yield name, "own", own
+            if core.other is not None:
+                yield name, "others", (min(rate, 1 - ours) for rate, ours in zip(rates(core.other), own, strict=True))
 
     def _thread(self, track: ThreadTrack, timeline: Timeline, seen: set[int]) -> Iterator[Event]:
         """A slice for each stretch of bins in which the thread mostly worked, or mostly spun."""
@@ -112,7 +118,7 @@ class _HostTrace:
         seen.add(tid)
         yield _name("thread", pid, tid, f"{thread.owner}: {thread.name}")
         busy, spin = track.busy.dense(timeline.length), track.spin.dense(timeline.length)
-        working = "work" if self.split else "busy"
+        working = "work" if thread.has_known_spin else "busy"
         states = (
             "" if used <= 0 else self.spin if 2 * spun > used else working
             for used, spun in zip(busy, spin, strict=True)
@@ -121,7 +127,7 @@ class _HostTrace:
             if state:
                 bins = slice(round(start_s / step_s), round(end_s / step_s))
                 args = {"cpu_s": round(sum(busy[bins]), 6)} | (
-                    {"spin_s": round(sum(spin[bins]), 6)} if self.split else {}
+                    {"spin_s": round(sum(spin[bins]), 6)} if thread.has_known_spin else {}
                 )
                 yield self._slice(pid, tid, state, start_s, end_s, args)
 

@@ -11,7 +11,7 @@ from nbcpu.model.tuning import Tuning
 from nbcpu.views.bands import Band
 from nbcpu.views.canvas import Canvas, shade
 from nbcpu.views.charts import Chart, charts_of, round_steps
-from nbcpu.views.scene import GAMMA, Scene, scenes_of
+from nbcpu.views.scene import GAMMA, STACKED, Scene, scenes_of
 
 WIDTH = 900
 HEADING_PX, TOTAL_PX, AXIS_PX = 24, 110, 26
@@ -122,7 +122,7 @@ class _ScenePainter:
             levels = [
                 bottom - round(TOTAL_PX * cores / self.ceiling) for cores in itertools.accumulate(means, initial=0)
             ]
-            for colour, (low, high) in zip(("work", "spin", "system"), itertools.pairwise(levels), strict=True):
+            for colour, (low, high) in zip(STACKED, itertools.pairwise(levels), strict=True):
                 if high < low and left < right:
                     self.canvas.draw.rectangle((left, high, right - 1, low - 1), shade(colour))
         if 0 < (capacity := self.scene.profile.machine.capacity) < self.ceiling:

@@ -19,7 +19,7 @@ from nbcpu.model.timeline import Series, Timeline
 from nbcpu.views import bands
 from nbcpu.views.bands import Band
 from nbcpu.views.charts import round_steps
-from nbcpu.views.verdict import hosts_of, is_brief, is_estimated
+from nbcpu.views.verdict import are_placed, hosts_of, is_brief
 from nbcpu.views.words import clean
 
 # Widths of the smoothing window. The scheduler counts in ticks of up to 10 ms, so finer detail is noise. Other
@@ -27,18 +27,22 @@ from nbcpu.views.words import clean
 _SMOOTH_SAMPLED_S = 0.01
 _SMOOTH_S = 0.02
 _SMOOTH_OTHERS_S = 0.06
+_VISIBLE_S = 0.005  # a layer with less is left out of the legend
 
 # Okabe and Ito's and Tol's colours, which colour-blind eyes tell apart: (on a light page, on a dark one).
 COLOURS = {
     "work": ("#0072b2", "#4aa8e8"),
     "spin": ("#e69f00", "#f0b030"),
     "system": ("#cc79a7", "#d98cb8"),
+    "unknown": ("#7f8c99", "#8793a0"),
     "own": ("#44349c", "#a79bff"),
     "other": ("#a39a8c", "#8a8274"),
     "gpu": ("#009e73", "#2cc398"),
     "line": ("#56606b", "#aab4bf"),
 }
 GAMMA = 0.75  # a heat map's strength is its load to this power, so that a light load still shows
+
+STACKED = ("work", "spin", "system", "unknown")  # the layers of the plot of totals
 
 Legend = list[tuple[str, str]]  # a colour's name, and what it stands for
 
@@ -69,10 +73,19 @@ class Scene:
         return _SMOOTH_SAMPLED_S if self.profile.sources == "perf" else _SMOOTH_S
 
     def stack(self) -> list[list[float]]:
-        """Cores in use for work, spin and system, bin by bin."""
+        """Cores in use for each of STACKED, bin by bin."""
         line = self.timeline
-        layers = [_rates(series, line, self.window_s) for series in (line.work, line.spin, line.system)]
-        return _capped(layers, max(1, len(self.profile.machine.cpus)))
+        unsplit = line.unsplit if self._has_split else line.work
+        work, spin, system, unknown = (
+            _rates(series, line, self.window_s) for series in (line.work, line.spin, line.system, unsplit)
+        )
+        work = [max(cores - part, 0.0) for cores, part in zip(work, unknown, strict=True)]
+        return _capped([work, spin, system, unknown], max(1, len(self.profile.machine.cpus)))
+
+    @property
+    def _has_split(self) -> bool:
+        """Whether any thread's spin was told from its work."""
+        return any(thread.spin_s is not None for thread in self.profile.threads)
 
     def ceiling(self, stack: list[list[float]]) -> float:
         """The top of the plot of totals: the allowed cores, unless that would flatten a small load."""
@@ -86,28 +99,38 @@ class Scene:
         return [(cores, f"{cores:g}") for cores in sorted([*others, capacity]) if cores < ceiling]
 
     def heading(self, kind: str) -> tuple[str, Legend]:
-        split = self.profile.summary.spin_s is not None
-        spin = [("spin", "spin (estimated)" if is_estimated(self.profile) else "spin")] * split
+        profile, split = self.profile, self._has_split
+        spin = [("spin", "spin" if profile.summary.spin_method == "measured" else "spin (estimated)")] * split
+        has_unsplit = not split or sum(self.timeline.unsplit.values) > _VISIBLE_S
+        unknown = [("unknown", "work or spin (unknown)")] * has_unsplit
+        unplaced = "" if are_placed(profile) else ", on unknown CPUs"
         others = any(track.other is not None for track in self.timeline.cores)
         return {
             "lines": ("Lines", [("line", "running")]),
             "marks": ("Marks", [("line", "marked")]),
-            "total": ("Cores in use", [("work", "work" if split else "user"), *spin, ("system", "system")]),
+            "total": ("Cores in use", [("work", "work")] * split + [*spin, ("system", "system"), *unknown]),
             "gpus": ("GPU", [("gpu", "busy")]),
             "cores": (
-                "Each core",
+                "Each core" + " (estimated)" * (profile.capabilities.cores == "estimated"),
                 [("own", "this workload"), ("other", "other processes" + ": unknown" * (not others))],
             ),
-            "threads": ("Each thread", [("work", "work and system" if split else "busy"), *spin]),
+            "threads": (f"Each thread{unplaced}", [("work", "work and system"), *spin]),
+            "unsplit": (
+                f"{'Other threads' if split else 'Each thread'}{unplaced}",
+                [("unknown", "busy: spin unknown")],
+            ),
         }[kind]
 
     def layers(self, band: Band, columns: int) -> tuple[Image.Image, Image.Image]:
-        """The band's two quantities in percent, a pixel a row and at most `columns` wide."""
+        """The band's two quantities in percent, together at most 100: a pixel a row, and at most `columns` wide."""
         exact = band.kind in ("lines", "marks")
         first = self._percent([(row.first, row.members) for row in band.rows], columns, 0 if exact else self.window_s)
         window_s = _SMOOTH_OTHERS_S if band.kind == "cores" else self.window_s
         second = self._percent([(row.second, row.members) for row in band.rows], columns, window_s)
-        return (ImageChops.subtract(first, second) if band.kind == "threads" else first), second
+        first, second = (ImageChops.darker(layer, ImageChops.constant(layer, 100)) for layer in (first, second))
+        if band.kind == "threads":
+            return ImageChops.subtract(first, second), second
+        return first, ImageChops.darker(second, ImageChops.subtract(ImageChops.constant(first, 100), first))
 
     def _percent(self, rows: list[tuple[Sequence[Series], int]], columns: int, window_s: float) -> Image.Image:
         length, step_s = self.timeline.length, self.timeline.step_s
@@ -133,7 +156,7 @@ def scenes_of(profile: Profile) -> list[Scene]:
             [band for make in (bands.lines_band, bands.marks_band) if (band := make(host, timeline)).rows],
             [
                 band
-                for make in (bands.gpus_band, bands.cores_band, bands.threads_band)
+                for make in (bands.gpus_band, bands.cores_band, bands.threads_band, bands.unsplit_band)
                 if (band := make(host, timeline)).rows
             ],
         )

@@ -14,6 +14,7 @@ from nbcpu.views.verdict import hosts_of, is_estimated
 from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, share
 
 _MOST_ROWS = 24  # the rest is in to_dict() and to_frame()
+_NEARLY_ALL = 0.9
 _AnyPath = PureWindowsPath  # it splits at both kinds of slash, and a profile may come from any system
 _NO_POOL = "No thread pool is loaded."
 _OWNER_ORDER = {"main": 0, "python": 1, "unknown": 3}  # the pools come between
@@ -64,7 +65,7 @@ def lines_table(profile: Profile) -> Table:
             str(line.line) if line.file is None else f"{_AnyPath(line.file).name}:{line.line}",
             seconds(line.wall_s),
             seconds(line.cpu_s),
-            about(seconds(line.spin_s), is_estimated(profile)),
+            about(seconds(line.spin_s), profile.summary.spin_method != "measured"),
             line.source.strip(),
             line.frame or "",
         ]
@@ -77,7 +78,14 @@ def lines_table(profile: Profile) -> Table:
 def libraries_table(profile: Profile) -> Table:
     busiest = sorted(profile.libraries, key=lambda library: -library.work_s - library.spin_s)
     rows = [[library.name, seconds(library.work_s), seconds(library.spin_s)] for library in busiest[:_MOST_ROWS]]
-    return Table("Native libraries", ["library", "work", "spin"], "cnn", rows, _left_out(len(busiest), "row"))
+    note = f"{libraries_coverage(profile)} {_left_out(len(busiest), 'row')}".strip() if rows else ""
+    return Table("Native libraries", ["library", "work", "spin"], "cnn", rows, note)
+
+
+def libraries_coverage(profile: Profile) -> str:
+    """A sentence, if much of the user time is in no library's row."""
+    seen = share(sum(library.work_s + library.spin_s for library in profile.libraries), profile.summary.user_s)
+    return f"They cover {percent(seen)} of the user time; the rest is unknown." if seen and seen < _NEARLY_ALL else ""
 
 
 def hosts_table(profile: Profile) -> Table:
@@ -120,6 +128,15 @@ def _by_owner(threads: Iterable[Thread]) -> dict[tuple[str, int, str], list[Thre
     return groups
 
 
+def _spin_of(threads: Sequence[Thread], profile: Profile) -> str:
+    """A sum that lacks a thread is unknown, or at most a lower bound."""
+    spin_s = total(thread.spin_s for thread in threads)
+    if any(thread.spin_s is None for thread in threads):
+        return f">{seconds(spin_s)}" if spin_s else UNKNOWN
+    is_measured = all(thread.spin_measured for thread in threads if thread.cpu_s)
+    return about(seconds(spin_s), profile.summary.spin_method != "measured" and not is_measured)
+
+
 def threads_table(profile: Profile) -> Table:
     """The busiest groups of threads, by process and owner."""
     groups, labels = _by_owner(profile.threads), _process_labels(profile)
@@ -134,7 +151,7 @@ def threads_table(profile: Profile) -> Table:
                 key[2],
                 _thread_count(threads),
                 seconds(total(thread.cpu_s for thread in threads)),
-                about(seconds(total(thread.spin_s for thread in threads)), is_estimated(profile)),
+                _spin_of(threads, profile),
                 seconds(total(thread.sys_s for thread in threads)),
                 seconds(total(thread.runqueue_wait_s for thread in threads)),
                 _masks(threads),

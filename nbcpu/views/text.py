@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
 from nbcpu.model.cpus import format_cpus
 from nbcpu.model.findings import Finding
-from nbcpu.model.profile import SHORTEST_RATE_S, Core, Profile
+from nbcpu.model.profile import SHORTEST_RATE_S, Core, Profile, fit_cores
 from nbcpu.views import layout
 from nbcpu.views.comparisons import runs_of, runs_table
 from nbcpu.views.layout import Block, Record, layout_of
 from nbcpu.views.tables import Table
 from nbcpu.views.terminal import Terminal, level
-from nbcpu.views.verdict import hosts_of
+from nbcpu.views.verdict import are_placed, hosts_of
 from nbcpu.views.words import UNKNOWN, clean, evidence_label, finding_name, percent, share
 
 _MOST_LONG_BARS = 32  # with more cores, each gets one character
@@ -83,6 +84,11 @@ def _cores(out: Terminal, profile: Profile, named: bool) -> list[str]:
     if not profile.cores or profile.summary.wall_s < SHORTEST_RATE_S:
         return []
     title = out.paint(f"Cores of {clean(profile.machine.host)}" if named else "Cores", "bold")
+    if not are_placed(profile):
+        return [title + out.paint("  unknown: threads cannot be placed on CPUs here", "dim")]
+    title += out.paint(" (estimated)", "dim") if profile.capabilities.cores == "estimated" else ""
+    fitted = fit_cores(profile.cores, profile.summary.wall_s, profile.machine.allowed)  # for old files
+    profile = dataclasses.replace(profile, cores=fitted)
     if len(profile.cores) > _MOST_LONG_BARS:
         return [title + out.paint("  one character a CPU, from · idle to █ full", "dim"), *_short_bars(out, profile)]
     allowed, wall_s = set(profile.machine.allowed), profile.summary.wall_s

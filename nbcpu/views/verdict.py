@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nbcpu.model.findings import Finding
-from nbcpu.model.profile import SHORTEST_RATE_S, Profile
+from nbcpu.model.profile import SHORTEST_JUDGED_S, SHORTEST_RATE_S, Profile
 from nbcpu.model.tuning import Estimate, Tuning
+from nbcpu.views import doubts
 from nbcpu.views.words import UNKNOWN, about, count, number, percent, seconds, settings_label, share
 
 _TAIL_WORTH_SAYING_S = 0.02  # less than two scheduler ticks may be the cell's own last moments
@@ -36,6 +37,12 @@ def is_estimated(profile: Profile) -> bool:
     return profile.summary.spin_method == "estimated"
 
 
+def are_placed(host: Profile) -> bool:
+    """Whether it is known which CPUs the threads ran on. Old files from gVisor have no load, and all on CPU 0."""
+    has_load = host.sources == "perf" or any(core.other_s is not None for core in host.cores)
+    return has_load and all(core.own_s is not None for core in host.cores)
+
+
 def is_brief(profile: Profile) -> bool:
     """Too short for rates, and with nothing after it: there is nothing to draw."""
     summary = profile.summary
@@ -47,27 +54,41 @@ def profile_verdict(profile: Profile) -> Verdict:
     subject = "job" if profile.parts else profile.kind
     ending = {"error": f"The {subject} failed", "interrupted": f"The {subject} was interrupted"}.get(summary.outcome)
     opening = f"{ending} after {seconds(summary.wall_s)}. " if ending else ""
+    unchecked = doubts.unchecked(profile)
     if problems := problems_of(profile):
         gists = dict.fromkeys(finding.gist for finding in problems)
-        return Verdict("problem", f"{opening}Found {count(len(problems), 'problem')}: {'; '.join(gists)}.")
+        found = f"{opening}Found {count(len(problems), 'problem')}: {'; '.join(gists)}."
+        return Verdict("problem", " ".join([found, *unchecked]))
     if summary.cpu_s is None:
         return Verdict("note", f"{opening}CPU use could not be measured.")
-    if summary.cores_used is None:
-        return Verdict("note", f"{opening}Too short to judge: rates need at least {seconds(SHORTEST_RATE_S)}.")
+    if summary.cores_used is None or summary.wall_s < SHORTEST_JUDGED_S:
+        step = "" if ending else f" Repeat the code until it takes {seconds(SHORTEST_JUDGED_S)} or more."
+        return Verdict("note", f"{opening}Too short to judge.{step}")
     use = "mostly waited" if summary.cores_used < 0.1 else f"kept {_cores(profile)} cores busy"
     who = "Until then it" if ending else f"The {subject}"
-    if profile.timeline is None and not profile.threads:
+    if any(host.timeline is None and not host.threads for host in hosts_of(profile)):
         return Verdict("note", f"{opening}{who} {use}. It could not be diagnosed: only its totals are known.")
-    blind = ", but spin cannot be told from work here" if summary.spin_s is None else ""
-    if ending or blind:
-        return Verdict("note", f"{opening}{who} {use}. No problem was found{blind}.")
-    return Verdict("ok", f"Healthy: the {subject} {use}, and no problem was found.")
+    if unchecked:
+        return Verdict("note", " ".join([f"{opening}{who} {use}, but could not be fully checked.", *unchecked]))
+    on_spin = ""
+    if doubts.has_large_spin(profile):
+        if not (reason := doubts.why_spin_is_harmless(profile)):
+            spin = about(percent(share(summary.spin_s, summary.cpu_s)), is_estimated(profile))
+            step = "A run under `--wait passive` shows whether that matters."
+            return Verdict("note", f"{opening}{who} {use}, but {spin} of that was spin. {step}")
+        on_spin = f" {reason}"
+    if ending:
+        return Verdict("note", f"{opening}{who} {use}. No problem was found.{on_spin}")
+    return Verdict("ok", f"Healthy: the {subject} {use}, and no problem was found.{on_spin}")
 
 
 def _cores(profile: Profile) -> str:
     used = profile.summary.cores_used
     capacity = sum(host.machine.capacity for host in hosts_of(profile))
-    return UNKNOWN if used is None else f"{used:.{1 if used >= 0.95 else 2}f} of {capacity:g}"
+    if used is None:
+        return UNKNOWN
+    used = min(used, sum(len(host.machine.cpus) for host in hosts_of(profile)))  # ticks can add up to more
+    return f"{used:.{1 if used >= 0.95 else 2}f} of {capacity:g}"
 
 
 def profile_figures(profile: Profile) -> list[Figure]:
@@ -88,6 +109,13 @@ def profile_figures(profile: Profile) -> list[Figure]:
     ]
 
 
+def unsplit_time(profile: Profile) -> float:
+    """The user time that is known to be neither work nor spin."""
+    summary = profile.summary
+    rest_s = (summary.user_s or 0.0) - (summary.work_s or 0.0) - (summary.spin_s or 0.0)
+    return rest_s if rest_s > 0.001 else 0.0
+
+
 def cpu_account(profile: Profile) -> str:
     """Where the CPU time went, in and after the cell."""
     summary, estimated = profile.summary, is_estimated(profile)
@@ -98,6 +126,8 @@ def cpu_account(profile: Profile) -> str:
         work, spin = (about(seconds(value), estimated) for value in (summary.work_s, summary.spin_s))
         cuda = f" ({seconds(summary.gpu_wait_s)} of it waiting for CUDA)" if summary.gpu_wait_s else ""
         user = f"{work} work + {spin} spin{cuda}"
+        if unsplit_s := unsplit_time(profile):
+            user += f" + {seconds(unsplit_s)} that may be either"
     facts = [f"CPU time {seconds(summary.cpu_s)} = {user} + {seconds(summary.sys_s)} system."]
     if (summary.runqueue_wait_s or 0) >= 0.05 * max(summary.cpu_s, summary.wall_s):
         facts.append(f"Threads queued for a CPU for {seconds(summary.runqueue_wait_s)}.")

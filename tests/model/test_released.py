@@ -39,7 +39,8 @@ def test_every_kind_of_recording_is_among_them():
 
 @each_file
 def test_the_tables_are_those_that_the_release_gave(path):
-    assert nbcpu.load(path).to_dict() == json.loads(path.with_suffix(".json").read_text())
+    added = {"capabilities": dict.fromkeys(["spin", "cores", "stacks", "symbols", "children"], "unknown")}
+    assert nbcpu.load(path).to_dict() == json.loads(path.with_suffix(".json").read_text()) | added
 
 
 @each_file

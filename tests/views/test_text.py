@@ -83,7 +83,7 @@ def test_a_healthy_cell_gets_a_short_report():
 
 def test_an_empty_cell_has_no_rates():
     text = plain_text(Profile(Summary(0.001, 0.004), built.machine()))
-    assert text == "Too short to judge: rates need at least 20 ms.\n1.0 ms wall time"
+    assert text == "Too short to judge. Repeat the code until it takes 200 ms or more.\n1.0 ms wall time"
 
 
 def test_what_was_not_measured_is_unknown_and_not_healthy():
@@ -95,7 +95,7 @@ def test_what_was_not_measured_is_unknown_and_not_healthy():
 
 def test_a_cell_whose_spin_cannot_be_seen_is_not_called_healthy():
     text = plain_text(built.with_summary(built.profile(spinning=False), spin_s=None, work_s=None, spin_method=None))
-    assert "No problem was found, but spin cannot be told from work here." in flowing(text)
+    assert "could not be fully checked. Spin cannot be told from work here." in flowing(text)
     assert "Healthy" not in text
 
 

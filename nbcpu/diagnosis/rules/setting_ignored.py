@@ -19,8 +19,8 @@ from nbcpu.runtimes.variables import SIZE_VARIABLES, WAIT_VARIABLES
 
 _REASONS: dict[str, str] = {
     Reason.LATE: "It was put in `os.environ` after the library had read its settings.",
-    Reason.INVALID: "The library cannot read that value.",
-    Reason.CAPPED: "The library starts no more threads than it finds cores.",
+    Reason.INVALID: "The library cannot read that value, or refuses it.",
+    Reason.CAPPED: "The library starts no more threads than it finds cores, or than it was built for.",
     Reason.LIMITED: "`OMP_THREAD_LIMIT` caps every team.",
     Reason.OVERRIDDEN: "Another variable takes precedence.",
 }

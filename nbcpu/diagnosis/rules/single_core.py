@@ -129,6 +129,8 @@ def _serial(facts: Facts, thread: Thread) -> Candidate:
         headline = f"One core worked, {estimated}{words.percent(python)} of it in the Python interpreter."
         cause = "python"
         fix = Fix("More threads will not help. Work on whole arrays or larger batches, or use several processes.")
+        if (process := facts.processes.get(thread.pid)) and process.free_threaded:
+            fix = Fix("Work on whole arrays or larger batches, or split the work over Python threads: there is no GIL.")
     elif library is None:
         headline = "One core worked; whether in Python or in native code could not be seen."
     elif pool:

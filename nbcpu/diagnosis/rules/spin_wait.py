@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nbcpu.diagnosis import words
@@ -14,6 +14,7 @@ from nbcpu.diagnosis.spin_lines import burning_line, waking_line
 from nbcpu.model.findings import Fix
 from nbcpu.model.profile import Line
 from nbcpu.model.settings import Settings
+from nbcpu.model.threads import Thread
 from nbcpu.runtimes.registry import kind_owning
 
 # Shares of the workers' own time, so that they hold for 1 worker and for 127. Some spin is the price of
@@ -52,7 +53,6 @@ class _Spin:
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
     if facts.summary.spin_s is None:
         yield _suspicion(facts)
-        return
     # Spin that threads queueing for a CPU can explain is a symptom of that, and is left out.
     contended = any(other.problem and other.topic in (Topic.CONTENTION, Topic.SWITCHING) for other in found)
     for teams in _teams_by_library(facts):
@@ -60,8 +60,9 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate 
 
 
 def _suspicion(facts: Facts) -> Candidate | None:
-    """With psutil alone: native threads that outran Python's, beside a pool that is known to spin."""
-    native = [thread for team in facts.teams if team.pid == facts.root for thread in team.workers]
+    """Where spin is unknown: threads of no known owner that outran Python's, beside a pool that is known to spin."""
+    teams = [team for team in facts.teams if (team.pid, team.owner) == (facts.root, "unknown")]
+    native = [thread for team in teams for thread in team.workers if thread.spin_s is None]
     callers_s = cpu_of(thread for thread in facts.threads_of(facts.root) if not thread.is_worker)
     excess_s = sum(max((thread.cpu_s or 0.0) + (thread.tail_cpu_s or 0.0) - callers_s, 0.0) for thread in native)
     spinning = [pool for pool in facts.pools_of(facts.root) if pool.wait_policy in ("default", "active")]
@@ -83,10 +84,14 @@ def _teams_by_library(facts: Facts) -> list[list[Team]]:
     for team in facts.teams + _lone_spinners(facts):
         if team.pool is None:
             by_library[team.library].append(_pollers(team))
-        # Passive workers are caught in their barrier only on the way to sleep; only perf can tell that from spin.
-        elif team.pool.wait_policy != "passive" or facts.summary.spin_method == "measured":
+        # Passive workers are caught in their barrier only on the way to sleep; only a measurement tells that from spin.
+        elif team.pool.wait_policy != "passive" or _is_measured(facts, team.workers):
             by_library[team.library].append(team)
     return list(by_library.values())
+
+
+def _is_measured(facts: Facts, workers: Iterable[Thread]) -> bool:
+    return facts.summary.spin_method == "measured" or all(worker.spin_measured for worker in workers)
 
 
 def _lone_spinners(facts: Facts) -> list[Team]:
@@ -149,14 +154,15 @@ def _candidate(facts: Facts, spin: _Spin) -> Candidate | None:
     team, (woke, burnt) = spin.teams[0], _lines(facts, spin)
     title = kind_owning(team.owner).title
     who = f"{title} threads" if title else "threads" if team.owner == "unknown" else f"threads of {team.owner}"
-    estimated = "" if facts.summary.spin_method == "measured" else "an estimated "
+    is_measured = _is_measured(facts, (worker for each in spin.teams for worker in each.workers))
+    estimated = "" if is_measured else "an estimated "
     evidence = {
         "library": team.library,
         "workers": spin.workers,
         "spin_s": spin.in_cell_s,
         "tail_spin_s": spin.after_s,
         "share_of_workers_time": min(spin.share, 1.0),
-        "spin_method": facts.summary.spin_method,
+        "spin_method": "measured" if is_measured else "estimated",
         "wait_policy": team.pool.wait_policy if team.pool else None,
         "woke_line": woke.line if woke else None,
         "burnt_line": burnt.line if burnt else None,

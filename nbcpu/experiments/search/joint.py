@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from nbcpu.experiments.trials.jobs import SPLIT
 from nbcpu.model.merge import merge, start_offsets
-from nbcpu.model.profile import Core, Gpu, Profile
+from nbcpu.model.profile import Core, Gpu, Profile, fit_cores
 from nbcpu.model.timeline import CoreTrack, GpuTrack, Series, ThreadTrack, Timeline
 
 
@@ -35,11 +35,12 @@ def joint_profile(jobs: Sequence[Profile]) -> Profile | None:
         grown_pages=None if None in grown else sum(filter(None, grown)),
     )
     remarks = dict.fromkeys(notice for job in jobs for notice in job.notices)
+    cores = [_core(seen_by, longest) for seen_by in zip(*(job.cores for job in jobs), strict=False)]
     return replace(
         jobs[0],
         summary=summary,
         settings=replace(jobs[0].settings, jobs=len(jobs), affinity=_shared_affinity(jobs)),
-        cores=tuple(_core(seen_by, longest) for seen_by in zip(*(job.cores for job in jobs), strict=False)),
+        cores=fit_cores(cores, summary.wall_s, {cpu for job in jobs for cpu in job.machine.allowed}),
         threads=tuple(thread for job in jobs for thread in job.threads),
         processes=tuple(
             process if place else replace(process, name=f"job {index}")
@@ -54,6 +55,7 @@ def joint_profile(jobs: Sequence[Profile]) -> Profile | None:
         notices=(f"These are all {len(jobs)} jobs together, without their lines.", *remarks),
         started_at=totals.started_at,
         timeline=_timeline(jobs, timelines, longest),
+        capabilities=replace(totals.capabilities, stacks="unknown"),
     )
 
 
@@ -64,6 +66,9 @@ def _shared_affinity(jobs: Sequence[Profile]) -> str | None:
 
 def _core(seen_by: Sequence[Core], longest: int) -> Core:
     core, own_s = seen_by[longest], sum(core.own_s or 0.0 for core in seen_by)
+    if any(each.own_s is None for each in seen_by):
+        load_s = core.load_s if core.other_s is None else (core.own_s or 0.0) + core.other_s
+        return replace(core, own_s=None, other_s=None, load_s=load_s)
     siblings_s = own_s - (core.own_s or 0.0)
     return replace(core, own_s=own_s, other_s=None if core.other_s is None else max(core.other_s - siblings_s, 0.0))
 
@@ -124,4 +129,5 @@ def _timeline(jobs: Sequence[Profile], timelines: Sequence[Timeline], longest: i
             for track in timeline.threads
         ),
         gpus=tuple(GpuTrack(track.index, axes[longest].place(track.busy)) for track in timelines[longest].gpus),
+        unsplit=total([each.unsplit for each in timelines]),
     )

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
-from nbcpu.model.profile import Core, Gpu, Library, Profile, Summary
+from nbcpu.model.capabilities import Capabilities, Level
+from nbcpu.model.profile import Core, Gpu, Library, Profile, Summary, fit_cores
+from nbcpu.model.threads import Thread
 from nbcpu.recording import events
-from nbcpu.recording.builder import notices
+from nbcpu.recording.builder import coverage, notices
 from nbcpu.recording.builder.lines import Lines
 from nbcpu.recording.builder.processes import Processes, settings_from_outside
 from nbcpu.recording.builder.threads import Threads
 from nbcpu.recording.builder.tracks import LOAD_RESOLUTION_S, Tracks
-from nbcpu.recording.events import LONGEST_TAIL_S, UNLISTED, Event, Limit
+from nbcpu.recording.events import LONGEST_TAIL_S, Event, Limit
 from nbcpu.runtimes.owners import with_rpc_workers
 
-_MOSTLY_MEASURED = 0.9  # of the CPU time, for spin to count as measured
 _MOST_DETAILS = 3  # that one notice names
 
 
@@ -44,7 +45,7 @@ class Builder:
         self._gpus: dict[int, Gpu] = {}
         self._sample_times: list[float] = []  # in the window that has not ended
         self._samples, self._last_interval, self._gap_s = 0, -1, 0.0
-        self._measured_s = self._estimated_s = 0.0
+        self._spin_remedy = ""
         self._has_windows = self._in_tail = False
 
     def add(self, event: Event) -> None:
@@ -71,6 +72,7 @@ class Builder:
                 self._totals |= values
             case events.Limited(limit, detail):
                 self._limits[limit] = list(dict.fromkeys([*self._limits.get(limit, ()), detail]))[:_MOST_DETAILS]
+                self._spin_remedy = getattr(event, "remedy", "") or self._spin_remedy
             case events.CellEnded():
                 self._in_tail = True
                 self._lines.end(self._cell_end)
@@ -84,17 +86,23 @@ class Builder:
         started, target, kernel = self._started, self._started.target, self._kernel
         machine, summary = target.machine, self._summary()
         names = kernel.thread_names if kernel else {}
-        threads = with_rpc_workers(self._threads.rows(names, self._lines.loader_wait_s, self._guessed_libraries))
+        placement = self._placement(summary)
+        are_placed = placement != "unknown"
+        threads = with_rpc_workers(
+            self._threads.rows(are_placed, names, self._lines.loader_wait_s, self._guessed_libraries)
+        )
         processes, pools = self._processes.rows(target, threads, kernel)
         cpus = sorted({place.cpu for place in machine.cpus} | self._own_s.keys()) if self._has_windows else []
         lines = self._lines.rows(target, started.visibility.threads)
+        capabilities = self._capabilities(summary, placement, threads, bool(lines))
         libraries = sorted(self._libraries.items(), key=lambda item: -sum(item[1]))
         named_after_process = f"{processes[0].name if processes else 'process'} ({target.pid})"
+        timeline = self._tracks.timeline(self._threads.accounts, cpus if are_placed else (), sorted(self._gpus))
         return Profile(
             summary=summary,
             machine=dataclasses.replace(machine, versions=kernel.versions) if kernel else machine,
             settings=kernel.settings if kernel else settings_from_outside(threads, processes, pools),
-            cores=tuple(Core(machine.host, cpu, self._own_s.get(cpu, 0.0), self._others_on(cpu)) for cpu in cpus),
+            cores=fit_cores([self._core(cpu, are_placed) for cpu in cpus], summary.wall_s, machine.allowed),
             threads=threads,
             processes=processes,
             pools=pools,
@@ -103,13 +111,15 @@ class Builder:
             libraries=tuple(Library(name, work, spin) for name, (work, spin) in libraries),
             gpus=self._gpu_rows(),
             marks=kernel.marks if kernel else (),
-            notices=self._notices(summary, has_lines=bool(lines)),
+            notices=self._notices(summary, capabilities),
             kind=target.kind,
             title=named_after_process if target.title is None else target.title,
             sources=started.source,
             interval_s=target.interval_s,
             started_at=started.unix_time,
-            timeline=self._tracks.timeline(self._threads.accounts, cpus, sorted(self._gpus)) if cpus else None,
+            timeline=timeline if cpus else None,
+            capabilities=capabilities,
+            spin_remedy=self._spin_remedy,
         )
 
     def _start(self, started: events.Started) -> None:
@@ -126,12 +136,13 @@ class Builder:
             for span in usage.spans:
                 if span.cpu is not None:
                     own[span.cpu] += span.busy
-        self._tracks.add(window, own)
+        unsplit = {usage.key for usage in window.usages if self._threads.is_unsplit(usage)}
+        self._tracks.add(window, own, unsplit)
         self._has_windows, self._tail_end = True, window.end
         if not self._in_tail:
             self._cell_end = window.end
             self._count_samples(window)
-            self._lines.add_window(window, self._threads.is_worker)
+            self._lines.add_window(window, self._threads.is_worker, unsplit)
             for cpu, seconds in own.items():
                 self._own_s[cpu] += seconds
             for cpu, busy_s in window.busy_s.items():
@@ -141,10 +152,6 @@ class Builder:
 
     def _add_usage(self, usage: events.Usage) -> None:
         self._threads.add_usage(usage)
-        if usage.measured:
-            self._measured_s += sum(usage.amounts)
-        elif usage.key != UNLISTED:
-            self._estimated_s += sum(usage.amounts)
         for kind, by_library in enumerate((usage.work_by_library, usage.spin_by_library)):
             for name, seconds in by_library.items():
                 self._libraries[name][kind] += seconds
@@ -172,9 +179,25 @@ class Builder:
         matched = any(gpu.ours for gpu in self._gpus.values())
         return tuple(gpu if matched else dataclasses.replace(gpu, ours=None) for gpu in self._gpus.values())
 
-    def _others_on(self, cpu: int) -> float | None:
-        other_s = self._other_s.get(cpu)
-        return None if other_s is None else other_s if other_s > LOAD_RESOLUTION_S else 0.0
+    def _core(self, cpu: int, is_placed: bool) -> Core:
+        host, own_s, other_s = self._started.target.machine.host, self._own_s.get(cpu, 0.0), self._other_s.get(cpu)
+        if not is_placed:
+            return Core(host, cpu, None, None, None if other_s is None else max(own_s + other_s, 0.0))
+        return Core(host, cpu, own_s, None if other_s is None else other_s if other_s > LOAD_RESOLUTION_S else 0.0)
+
+    def _placement(self, summary: Summary) -> Level:
+        others_s = sum(self._other_s.get(cpu, 0.0) for cpu in self._started.target.machine.allowed)
+        return coverage.of_cores(self._started, summary, others_s if self._other_s else None)
+
+    def _capabilities(self, summary: Summary, cores: Level, threads: Sequence[Thread], has_lines: bool) -> Capabilities:
+        if not self._has_windows:
+            return Capabilities()
+        return Capabilities(
+            spin=cast(Level, summary.spin_method or "unknown"),
+            cores=cores,
+            stacks=coverage.of_stacks(self._started, threads, self._limits, has_lines),
+            children=coverage.of_children(self._started, threads, self._limits),
+        )
 
     def _summary(self) -> Summary:
         (target, started, _, source, sees), finished = self._started, self._finished
@@ -182,15 +205,18 @@ class Builder:
         if not self._has_windows:
             return Summary(wall_s, outcome=finished.outcome, **self._totals)
         total, has_tail = self._threads.total(), target.tid is not None
-        measured = source == "perf" and self._measured_s >= _MOSTLY_MEASURED * (self._measured_s + self._estimated_s)
+        spin_s = coverage.known_spin(total.spin, total.unsplit, total.cpu) if sees.threads else None
+        unmeasured_s = coverage.beyond_rounding(total.cpu - total.measured, total.cpu)
+        can_measure = source == "perf" or total.measured > 0
+        method = "measured" if can_measure and unmeasured_s <= (1 - coverage.MOST) * total.cpu else "estimated"
         return Summary(
             wall_s=wall_s,
             cpu_s=total.cpu,
             user_s=total.work + total.spin,
             sys_s=total.system,
-            work_s=total.work if sees.threads else None,
-            spin_s=total.spin if sees.threads else None,
-            spin_method="measured" if measured else "estimated" if sees.threads else None,
+            work_s=None if spin_s is None else total.work - coverage.beyond_rounding(total.unsplit, total.cpu),
+            spin_s=spin_s,
+            spin_method=None if spin_s is None else method,
             runqueue_wait_s=total.wait if sees.run_queue else None,
             tail_s=min(self._tail_end - self._cell_end, LONGEST_TAIL_S) if has_tail else None,
             tail_cpu_s=self._threads.pools_tail_s() if has_tail else None,
@@ -201,8 +227,11 @@ class Builder:
             **self._totals,
         )
 
-    def _notices(self, summary: Summary, has_lines: bool) -> tuple[str, ...]:
-        applies = {Limit.LINES_FROM_INSIDE: has_lines, Limit.NO_PERF: self._started.visibility.threads}
+    def _notices(self, summary: Summary, sees: Capabilities) -> tuple[str, ...]:
+        applies = {
+            Limit.LINES_FROM_INSIDE: sees.stacks != "unknown",
+            Limit.NO_PERF: self._started.visibility.threads and sees.spin != "measured",
+        }
         limits = {limit: details for limit, details in self._limits.items() if applies.get(limit, True)}
-        measurements = notices.of_measurements(self._started, summary, bool(self._other_s), self._threads.folded)
+        measurements = notices.of_measurements(self._started, summary, sees, bool(self._other_s), self._threads.folded)
         return *self._finished.notices, *notices.of_limits(limits), *(measurements if self._has_windows else ())

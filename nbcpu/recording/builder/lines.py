@@ -10,19 +10,20 @@ import bisect
 import itertools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nbcpu.model.profile import Line
+from nbcpu.recording.builder.coverage import known_spin
 from nbcpu.recording.events import Frame, StackSample, Target, Window
 
 _MOST_FRAMES = 200  # that are counted for one line
 _OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _UNSAMPLED_END_S = 0.01  # perf's samples in a long window are coarse, and may stop this short of its end
 _MOST_SCALING = 2.0  # beyond it, the samples missed the work, which is then spread by wall time
-# Kinds of CPU time. The first three add up to all of it; the last is the workers' without the system's.
-_KINDS = _CALLERS, _WORKERS, _SPIN, _POOL_WORK = range(4)
+# Kinds of CPU time. The first three add up to all of it. Then the workers' real work, and what may be work or spin.
+_KINDS = _CALLERS, _WORKERS, _SPIN, _POOL_WORK, _UNSPLIT = range(5)
 
 
 @dataclass
@@ -32,6 +33,14 @@ class _Account:
     without_gil: int = 0
     samples: int = 0
     frames: Counter[Frame] = field(default_factory=Counter)
+
+    @property
+    def cpu(self) -> float:
+        return sum(self.amounts[:_POOL_WORK])
+
+    @property
+    def spin(self) -> float | None:
+        return known_spin(self.amounts[_SPIN], self.amounts[_UNSPLIT], self.cpu)
 
 
 class Lines:
@@ -43,17 +52,17 @@ class Lines:
         self._pending: list[tuple[float, StackSample]] = []  # their window has not ended
         self._last: StackSample | None = None
         # The CPU time of windows with no sample goes to the next line that is seen, which likely held the GIL.
-        self._unplaced = [0.0, 0.0, 0.0]
+        self._unplaced = dict.fromkeys((_CALLERS, _WORKERS, _SPIN, _UNSPLIT), 0.0)
         self._placed_until = started
         self.loader_wait_s = 0.0
 
     def add_sample(self, at: float, stack: StackSample) -> None:
         self._pending.append((at, stack))
 
-    def add_window(self, window: Window, is_worker: Callable[[int], bool]) -> None:
+    def add_window(self, window: Window, is_worker: Callable[[int], bool], unsplit: Collection[int]) -> None:
         pending, self._pending = self._pending, []
         latest = window.end - (_UNSAMPLED_END_S if window.length_s > 20 * _UNSAMPLED_END_S else 0.0)
-        cores = self._cores_at([min(at, latest) for at, _ in pending], window, is_worker)
+        cores = self._cores_at([min(at, latest) for at, _ in pending], window, is_worker, unsplit)
         if pending:
             middles = [
                 min((earlier + later) / 2, window.end) for (earlier, _), (later, _) in itertools.pairwise(pending)
@@ -78,18 +87,20 @@ class Lines:
                 file=target.cell.filename if target.cell and target.kind != "cell" else None,
                 line=number,
                 wall_s=account.wall,
-                cpu_s=sum(account.amounts[:_POOL_WORK]),
-                spin_s=account.amounts[_SPIN] if knows_spin else None,
+                cpu_s=account.cpu,
+                spin_s=account.spin if knows_spin else None,
                 source="".join(sources[number - 1 : number]).strip()[:200],
                 samples=account.samples,
-                pool_work_s=account.amounts[_POOL_WORK] if knows_spin else None,
+                pool_work_s=account.amounts[_POOL_WORK] if knows_spin and account.spin is not None else None,
                 samples_without_gil=account.without_gil,
                 frame=_busiest_frame(account),
             )
             for number, account in sorted(self._accounts.items())
         )
 
-    def _cores_at(self, times: list[float], window: Window, is_worker: Callable[[int], bool]) -> list[list[float]]:
+    def _cores_at(
+        self, times: list[float], window: Window, is_worker: Callable[[int], bool], unsplit: Collection[int]
+    ) -> list[list[float]]:
         """For each kind, the cores in use at each of those times. Also notes the window's totals."""
         changes = [[0.0] * (len(times) + 1) for _ in _KINDS]
         for usage in window.usages:
@@ -97,10 +108,12 @@ class Lines:
             kind = _WORKERS if worker else _CALLERS
             self._unplaced[kind] += work + system
             self._unplaced[_SPIN] += spin
+            self._unplaced[_UNSPLIT] += work * (usage.key in unsplit)
+            part, counts = (_UNSPLIT, True) if usage.key in unsplit else (_POOL_WORK, worker)
             for start, end, _, work, spin, system in usage.spans:
                 first, after = bisect.bisect_left(times, start), bisect.bisect_right(times, end)
                 if first < after:
-                    for row, amount in ((kind, work + system), (_SPIN, spin), (_POOL_WORK, work * worker)):
+                    for row, amount in ((kind, work + system), (_SPIN, spin), (part, work * counts)):
                         cores = amount / max(end - start, 1e-9)
                         changes[row][first] += cores
                         changes[row][after] -= cores
@@ -122,7 +135,7 @@ class Lines:
                 index += 1
             wall[line] += start - since
             self._draw(since, start, line)
-        for kind, total_s in enumerate(self._unplaced):
+        for kind, total_s in self._unplaced.items():
             caught_s = sum(amounts[kind] for amounts in caught.values())
             scale = min(total_s / caught_s, _MOST_SCALING) if caught_s else 0.0
             missed = (total_s - scale * caught_s) / max(sum(wall.values()), 1e-12)
@@ -131,7 +144,7 @@ class Lines:
         for line, amounts in caught.items():
             self._accounts[line].wall += wall[line]
             self._accounts[line].amounts[_POOL_WORK] += amounts[_POOL_WORK]
-        self._unplaced, self._placed_until, self._last = [0.0, 0.0, 0.0], start, stacks[-1]
+        self._unplaced, self._placed_until, self._last = dict.fromkeys(self._unplaced, 0.0), start, stacks[-1]
 
 
 def _busiest_frame(account: _Account) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from nbcpu.model.capabilities import Capabilities
 from nbcpu.model.profile import Summary
 from nbcpu.recording.events import MOST_MARKS, Limit, Started
 
@@ -18,8 +19,8 @@ _LIMITS = {
     Limit.PERF_PAUSED: "Threads switched so often that sampling slows them, so their spin was sampled only at times.",
     Limit.MEMORY_FORBIDDEN: "The memory of {} could not be read (another user's, or kernel.yama.ptrace_scope): "
     "the owners of its sleeping threads, and what they wait for, are unknown.",
-    Limit.LINES_FROM_INSIDE: "Lines were sampled by a thread that needs the GIL, "
-    "so short lines that hold it are undercounted.",
+    Limit.LINES_FROM_INSIDE: "Lines were sampled by a thread inside the process, "
+    "so where there is a GIL, short lines that hold it are undercounted.",
     Limit.CHILDREN_IGNORED: "SIGCHLD is ignored, so the system keeps no account of children that have ended: "
     "their last moments, and those too brief to be seen, are not counted.",
     Limit.MARKS_DROPPED: f"Only the first {MOST_MARKS} marks are kept; {{}} more were not.",
@@ -32,10 +33,12 @@ _LIMITS = {
 
 
 def of_limits(limits: Mapping[Limit, list[str]]) -> Iterator[str]:
-    return (_LIMITS[limit].format(", ".join(details)) for limit, details in limits.items())
+    return (_LIMITS[limit].format(", ".join(details)) for limit, details in limits.items() if limit in _LIMITS)
 
 
-def of_measurements(started: Started, summary: Summary, knows_load: bool, folded: int) -> Iterator[str]:
+def of_measurements(
+    started: Started, summary: Summary, sees: Capabilities, knows_load: bool, folded: int
+) -> Iterator[str]:
     if folded:
         yield f"{folded} finished threads that did little are summed in one row."
     intervals = summary.wall_s / started.target.interval_s
@@ -44,16 +47,21 @@ def of_measurements(started: Started, summary: Summary, knows_load: bool, folded
             f"Only {summary.samples} of {intervals:.0f} intervals were observed, with gaps of up to "
             f"{summary.max_gap_s:.2f} s: the sampler had too much to read, or could not run. Totals are exact."
         )
-    if started.source == "perf" and summary.spin_method == "estimated":
-        yield "Spin is partly estimated: some busy threads were too many, too brief or closed to perf."
+    if started.source == "perf" and sees.spin != "measured":
+        yield f"Spin is partly {sees.spin}: some busy threads were too many, too brief or closed to perf."
     if not started.visibility.threads:
         yield (
             "Only psutil is in use: spin, run-queue waits and the owners of native threads are unknown, "
-            "and this workload's share of each core is an estimate."
+            "and a child that ends quickly may be missed."
         )
+        if sees.cores == "estimated":
+            yield "Threads cannot be placed on CPUs here, so each core's share is inferred from its load."
     elif not started.visibility.run_queue:
         yield "This system has no schedstat: run-queue waits are unknown, and times count in 10 ms ticks."
-    if not knows_load:
+    if sees.cores == "unknown":
+        why = "other processes were too busy to infer it from the load" if knows_load else "no CPU reports its load"
+        yield f"Threads cannot be placed on CPUs here, and {why}: each core's use is unknown."
+    elif not knows_load:
         yield "This system does not report the load of each CPU, so other processes' use is unknown."
     if started.target.tid is None:
         yield (

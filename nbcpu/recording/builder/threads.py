@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.threads import Thread, is_pool
+from nbcpu.recording.builder.coverage import MOST, known_spin
 from nbcpu.recording.events import UNLISTED, Slept, Started, ThreadSeen, Usage
+from nbcpu.runtimes.traits import is_fork_join
 
 MOST_FINISHED_THREADS = 1024  # beyond these, the least busy are summed in one row
 
@@ -17,11 +19,15 @@ class Account:
     work: float = 0.0
     spin: float = 0.0
     system: float = 0.0
+    unsplit: float = 0.0  # the part of `work` that may as well be spin
+    measured: float = 0.0  # the part of `cpu` in which spin was measured
     wait: float = 0.0
     gpu_wait: float = 0.0
     tail: float = 0.0
     tail_user: float = 0.0
     tail_user_spin: float = 0.0
+    tail_unsplit: float = 0.0
+    tail_measured: float = 0.0
     page_faults: int = 0
     switches: int = 0
     masks: dict[Cpus, float] = field(default_factory=lambda: defaultdict(float))
@@ -33,9 +39,10 @@ class Account:
         return self.work + self.spin + self.system
 
     @property
-    def tail_spin(self) -> float:
+    def tail_spin(self) -> float | None:
         """With its share of the system time: a wait on sched_yield is mostly that, and it is counted in lumps."""
-        return self.tail * self.tail_user_spin / self.tail_user if self.tail_user else 0.0
+        spin_s = self.tail * self.tail_user_spin / self.tail_user if self.tail_user else 0.0
+        return known_spin(spin_s, self.tail_unsplit, self.tail)
 
     def absorb(self, other: Account) -> None:
         for name, value in vars(other).items():
@@ -54,6 +61,14 @@ class Threads:
     def is_worker(self, key: int) -> bool:
         return key != UNLISTED and is_pool(self._seen[key].owner)
 
+    def is_unsplit(self, usage: Usage) -> bool:
+        """Whether nothing told its spin from its work. Estimates cover fork-join pools, and their callers."""
+        if usage.measured:
+            return False
+        if usage.key == UNLISTED or not self._started.visibility.threads:
+            return True
+        return self.is_worker(usage.key) and not is_fork_join(self._seen[usage.key].owner)
+
     def see(self, seen: ThreadSeen) -> None:
         self._seen[seen.key] = seen
         self.accounts[seen.key] = self.accounts[seen.key]  # a thread that never runs has a row too
@@ -63,6 +78,8 @@ class Threads:
     def add_usage(self, usage: Usage) -> None:
         account, (work, spin, system) = self.accounts[usage.key], usage.amounts
         account.work, account.spin, account.system = account.work + work, account.spin + spin, account.system + system
+        account.unsplit += work * self.is_unsplit(usage)
+        account.measured += (work + spin + system) * usage.measured
         account.wait += usage.wait_s
         account.gpu_wait += usage.gpu_wait_s
         account.page_faults += usage.page_faults
@@ -76,6 +93,8 @@ class Threads:
         account, (work, spin, system) = self.accounts[usage.key], usage.amounts
         account.tail += work + spin + system
         account.tail_user += work + spin
+        account.tail_unsplit += work * self.is_unsplit(usage)
+        account.tail_measured += (work + spin + system) * usage.measured
         account.tail_user_spin += spin - usage.gpu_wait_s
 
     def add_sleep(self, slept: Slept) -> None:
@@ -103,7 +122,9 @@ class Threads:
     def pools_tail_s(self) -> float:
         return sum((account.tail for key, account in self.accounts.items() if is_pool(self._seen[key].owner)), 0.0)
 
-    def rows(self, python_names: dict[str, str], loader_wait_s: float, guesses: Counter[str]) -> list[Thread]:
+    def rows(
+        self, are_placed: bool, python_names: dict[str, str], loader_wait_s: float, guesses: Counter[str]
+    ) -> list[Thread]:
         """The last two are what the stack samples show of the cell's thread: its wait, and its libraries."""
         (target, started, _, _, sees), rows = self._started, []
         for key, account in self.accounts.items():
@@ -124,10 +145,10 @@ class Threads:
                     cpu_s=account.cpu,
                     user_s=user_s,
                     sys_s=account.system,
-                    spin_s=account.spin if sees.threads else None,
+                    spin_s=known_spin(account.spin, account.unsplit, account.cpu) if sees.threads else None,
                     runqueue_wait_s=account.wait if sees.run_queue else None,
                     affinity=max(account.masks, key=account.masks.__getitem__, default=seen.mask),
-                    last_cpu=seen.cpu,
+                    last_cpu=seen.cpu if are_placed else None,
                     runtime=seen.runtime,
                     tail_cpu_s=account.tail,
                     tail_spin_s=account.tail_spin if sees.threads else None,
@@ -138,6 +159,7 @@ class Threads:
                     switches=account.switches if sees.run_queue else None,
                     waits=waits,
                     libraries=libraries,
+                    spin_measured=account.measured + account.tail_measured > MOST * (account.cpu + account.tail),
                 )
             )
         return rows

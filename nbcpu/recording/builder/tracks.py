@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from nbcpu.model.timeline import CoreTrack, GpuTrack, ThreadTrack, Timeline
 from nbcpu.recording.builder.bins import Bins
@@ -20,11 +20,11 @@ class Tracks:
         self._undrawn: dict[int, float] = defaultdict(float)  # others' load, less what the timeline shows of it
         self._until = 0.0
 
-    def add(self, window: Window, own: Mapping[int, float]) -> None:
-        """`own` is the workload's time on each CPU."""
+    def add(self, window: Window, own: Mapping[int, float], unsplit: Collection[int]) -> None:
+        """`own` is the workload's time on each CPU, and `unsplit` has the keys whose spin is unknown."""
         start, self._until = window.start - self._started, window.end - self._started
         self._bins.make_room(self._until)
-        self._add_spans(window)
+        self._add_spans(window, unsplit)
         self._raise_peaks()
         for cpu, busy_s in window.busy_s.items():
             self._add_others(cpu, start, busy_s - own.get(cpu, 0.0), window.length_s - own.get(cpu, 0.0))
@@ -58,12 +58,14 @@ class Tracks:
             ),
             threads=tuple(track for track in threads if track.busy.values),
             gpus=tuple(GpuTrack(index, series(("gpu", index))) for index in gpus),
+            unsplit=series("unsplit"),
         )
 
-    def _add_spans(self, window: Window) -> None:
+    def _add_spans(self, window: Window, unsplit: Collection[int]) -> None:
         # Polled and sleeping threads share their spans' times, so these are summed before they are drawn.
         cores: dict[tuple[float, float, int | None], float] = defaultdict(float)
         totals: dict[tuple[float, float], tuple[float, float, float]] = {}
+        unknown: dict[tuple[float, float], float] = defaultdict(float)
         add, started = self._bins.add, self._started
         for usage in window.usages:
             busy_row, spin_row = ("busy", usage.key), ("spin", usage.key)
@@ -72,6 +74,8 @@ class Tracks:
                 start = max(min(start - started, end - busy / 1.1), 0.0)  # one found late brings all since its birth
                 add(busy_row, start, end, busy)
                 add(spin_row, start, end, spin)
+                if usage.key in unsplit:
+                    unknown[start, end] += work
                 cores[start, end, cpu] += busy
                 before = totals.get((start, end), (0.0, 0.0, 0.0))
                 totals[start, end] = before[0] + work, before[1] + spin, before[2] + system
@@ -82,6 +86,7 @@ class Tracks:
             add("work", start, end, work)
             add("spin", start, end, spin)
             add("system", start, end, system)
+            add("unsplit", start, end, unknown.get((start, end), 0.0))
             self._unmerged.add("all", start, end, work + spin + system)
 
     def _raise_peaks(self) -> None:
