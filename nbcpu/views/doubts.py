@@ -50,7 +50,7 @@ def _unchecked_on(host: Profile) -> Iterator[str]:
         yield "Some checks failed, by a fault in nbcpu: please report the notice below."
     if _cpu_of(unseen, with_tail=True) > least_s and "spin-wait" not in problems:
         listed = [thread for thread in unseen if thread.tid is not None]
-        if 2 * _cpu_of(listed, with_tail=True) < _cpu_of(unseen, with_tail=True):
+        if host.sources != "psutil" and 2 * _cpu_of(listed, with_tail=True) < _cpu_of(unseen, with_tail=True):
             what = "was not checked in threads and processes too short-lived to be sampled"
             step = "profile one of them alone with `nbcpu run`"
         else:

@@ -134,7 +134,8 @@ def _spin_of(threads: Sequence[Thread], profile: Profile) -> str:
     if any(thread.spin_s is None for thread in threads):
         return f">{seconds(spin_s)}" if spin_s else UNKNOWN
     is_measured = all(thread.spin_measured for thread in threads if thread.cpu_s)
-    return about(seconds(spin_s), profile.summary.spin_method != "measured" and not is_measured)
+    has_perf = (profile.sources, profile.summary.spin_method) == ("perf", "measured")  # old files mark no thread
+    return about(seconds(spin_s), not (is_measured or has_perf))
 
 
 def threads_table(profile: Profile) -> Table:

@@ -60,13 +60,13 @@ def worker(owner="openmp", pid=1, cpu=1, **shares):
 def recorded(system, *threads, seconds=2.0, others=0.0, unlisted=0.0, unread=(), more=()):
     """`unread` has the keys of threads that are not measured, even where the others are."""
     stream = [ProcessSeen(pid, pid - 1, "python", "python") for pid in sorted({thread.pid for thread in threads})]
+    stream += [Limited(Limit.WORKERS_ONLY)] * (system == "stops")
     stream += [started(MACHINE, *SYSTEMS[system], cell=Cell("<cell>", "run()")), *births(threads)]
+    owners = {key: thread.owner for key, thread in enumerate(threads, 1) if key not in unread}
+    measured = {key for key, owner in owners.items() if system == "perf" or (system, owner) == ("stops", "openmp")}
     for window in windows(MACHINE, threads, seconds, others):
-        measures = system in ("perf", "stops")
         usages = [
-            each
-            if measures and each.key not in unread
-            else dataclasses.replace(each, measured=False, work_by_library={})
+            each if each.key in measured else dataclasses.replace(each, measured=False, work_by_library={})
             for each in window.usages
         ]
         usages += [Usage(UNLISTED, [Span(window.start, window.end, 1, unlisted / 10, 0, 0)])] * bool(unlisted)
@@ -169,15 +169,24 @@ def test_a_busy_pool_whose_spin_was_not_measured_is_not_healthy(system):
     assert profile_verdict(record).severity == "note"
     assert verdict(record).startswith("The cell kept 1.8 of 2 cores busy, but could not be fully checked. Spin c")
     assert STEP in verdict(record)
-    assert verdict(dataclasses.replace(record, spin_remedy="open perf")).endswith("To check it, open perf.")
+    limited = recorded(system, MAIN, worker(work=0.9), more=[Limited(Limit.NO_PERF, "closed", "open perf")])
+    assert verdict(limited).endswith("To check it, open perf.")
     assert "could not be fully checked" in verdict(merge([recorded("perf", MAIN), record]))
+
+
+def test_a_worker_that_could_not_be_stopped_makes_the_spin_an_estimate():
+    threads, refused = (MAIN, worker(work=0.9)), Limited(Limit.NO_STOPS, "a debugger holds it", "detach it")
+    assert recorded("stops", *threads).notices == ()
+    record = recorded("stops", *threads, unread=[2], more=[refused])
+    assert record.capabilities.spin == "estimated"
+    assert verdict(record).endswith("Spin could only be estimated, and may be higher. To check it, detach it.")
 
 
 def test_a_pool_that_is_measured_idle_or_passive_hides_nothing():
     passive = KernelSeen(pools=(Pool("big", 1, "libgomp", "openmp", GOMP, threads=2, wait_policy="passive"),))
     for record in (
         recorded("stops", MAIN, worker(work=0.9)),
-        recorded("stops", MAIN, worker(work=0.9), unread=[1]),
+        recorded("perf", MAIN, worker(work=0.9), unread=[1]),
         recorded("psutil", MAIN, worker("unknown", work=0.01)),
         recorded("procfs", MAIN, worker(work=0.9), more=[passive]),
     ):

@@ -17,8 +17,10 @@ from nbcpu.recording.builder.processes import Processes, settings_from_outside
 from nbcpu.recording.builder.threads import Threads
 from nbcpu.recording.builder.tracks import LOAD_RESOLUTION_S, Tracks
 from nbcpu.recording.events import LONGEST_TAIL_S, Event, Limit
+from nbcpu.recording.own_threads import with_own_threads
 from nbcpu.runtimes.owners import with_rpc_workers
 
+_OF_SPIN = Limit.NO_PERF, Limit.WORKERS_ONLY, Limit.NO_STOPS
 _MOST_DETAILS = 3  # that one notice names
 
 
@@ -72,7 +74,7 @@ class Builder:
                 self._totals |= values
             case events.Limited(limit, detail):
                 self._limits[limit] = list(dict.fromkeys([*self._limits.get(limit, ()), detail]))[:_MOST_DETAILS]
-                self._spin_remedy = getattr(event, "remedy", "") or self._spin_remedy
+                self._spin_remedy = (event.remedy if limit in _OF_SPIN else "") or self._spin_remedy
             case events.CellEnded():
                 self._in_tail = True
                 self._lines.end(self._cell_end)
@@ -98,7 +100,7 @@ class Builder:
         libraries = sorted(self._libraries.items(), key=lambda item: -sum(item[1]))
         named_after_process = f"{processes[0].name if processes else 'process'} ({target.pid})"
         timeline = self._tracks.timeline(self._threads.accounts, cpus if are_placed else (), sorted(self._gpus))
-        return Profile(
+        profile = Profile(
             summary=summary,
             machine=dataclasses.replace(machine, versions=kernel.versions) if kernel else machine,
             settings=kernel.settings if kernel else settings_from_outside(threads, processes, pools),
@@ -121,6 +123,9 @@ class Builder:
             capabilities=capabilities,
             spin_remedy=self._spin_remedy,
         )
+        if kernel and Limit.THREADS_FORBIDDEN in self._limits:
+            return with_own_threads(profile, kernel.own_threads)
+        return profile
 
     def _start(self, started: events.Started) -> None:
         self._started = started
@@ -200,15 +205,12 @@ class Builder:
         )
 
     def _summary(self) -> Summary:
-        (target, started, _, source, sees), finished = self._started, self._finished
+        (target, started, _, _, sees), finished = self._started, self._finished
         wall_s = self._cell_end - started if finished.wall_s is None else finished.wall_s
         if not self._has_windows:
             return Summary(wall_s, outcome=finished.outcome, **self._totals)
         total, has_tail = self._threads.total(), target.tid is not None
         spin_s = coverage.known_spin(total.spin, total.unsplit, total.cpu) if sees.threads else None
-        unmeasured_s = coverage.beyond_rounding(total.cpu - total.measured, total.cpu)
-        can_measure = source == "perf" or total.measured > 0
-        method = "measured" if can_measure and unmeasured_s <= (1 - coverage.MOST) * total.cpu else "estimated"
         return Summary(
             wall_s=wall_s,
             cpu_s=total.cpu,
@@ -216,7 +218,7 @@ class Builder:
             sys_s=total.system,
             work_s=None if spin_s is None else total.work - coverage.beyond_rounding(total.unsplit, total.cpu),
             spin_s=spin_s,
-            spin_method=None if spin_s is None else method,
+            spin_method=None if spin_s is None else self._spin_method(),
             runqueue_wait_s=total.wait if sees.run_queue else None,
             tail_s=min(self._tail_end - self._cell_end, LONGEST_TAIL_S) if has_tail else None,
             tail_cpu_s=self._threads.pools_tail_s() if has_tail else None,
@@ -227,11 +229,18 @@ class Builder:
             **self._totals,
         )
 
+    def _spin_method(self) -> str:
+        """Without perf only pools' workers are measured, so the method is judged without Python's threads."""
+        has_perf = self._started.source == "perf"
+        if not (has_perf or Limit.WORKERS_ONLY in self._limits):
+            return "estimated"
+        total = self._threads.total(with_callers=has_perf)
+        unmeasured_s = coverage.beyond_rounding(total.cpu - total.measured, self._threads.total().cpu)
+        return "measured" if unmeasured_s <= (1 - coverage.MOST) * total.cpu else "estimated"
+
     def _notices(self, summary: Summary, sees: Capabilities) -> tuple[str, ...]:
-        applies = {
-            Limit.LINES_FROM_INSIDE: sees.stacks != "unknown",
-            Limit.NO_PERF: self._started.visibility.threads and sees.spin != "measured",
-        }
+        applies = dict.fromkeys(_OF_SPIN, self._started.visibility.threads and sees.spin != "measured")
+        applies[Limit.LINES_FROM_INSIDE] = sees.stacks != "unknown"
         limits = {limit: details for limit, details in self._limits.items() if applies.get(limit, True)}
         measurements = notices.of_measurements(self._started, summary, sees, bool(self._other_s), self._threads.folded)
         return *self._finished.notices, *notices.of_limits(limits), *(measurements if self._has_windows else ())

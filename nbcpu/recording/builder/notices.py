@@ -16,6 +16,11 @@ _NO_SAMPLER = (
 _LIMITS = {
     Limit.NO_PERF: "Spin is estimated, for OpenMP and OpenBLAS pools only, and may be too low. "
     "Measuring it needs perf: {}.",
+    Limit.WORKERS_ONLY: "Without perf, spin is measured only in the workers of OpenMP, OpenBLAS and ONNX Runtime: {}.",
+    Limit.NO_STOPS: "Workers could not be stopped to measure their spin: {}.",
+    Limit.THREADS_FORBIDDEN: "This system shows a process's threads only to itself and to root. The kernel's were "
+    "counted from inside, without a timeline; any other process is one row for all its threads.",
+    Limit.GPU_UNREAD: "The driver does not report the use of {}, so waiting for it may count as work.",
     Limit.PERF_PAUSED: "Threads switched so often that sampling slows them, so their spin was sampled only at times.",
     Limit.MEMORY_FORBIDDEN: "The memory of {} could not be read (another user's, or kernel.yama.ptrace_scope): "
     "the owners of its sleeping threads, and what they wait for, are unknown.",
@@ -33,7 +38,7 @@ _LIMITS = {
 
 
 def of_limits(limits: Mapping[Limit, list[str]]) -> Iterator[str]:
-    return (_LIMITS[limit].format(", ".join(details)) for limit, details in limits.items() if limit in _LIMITS)
+    return (_LIMITS[limit].format(", ".join(details)) for limit, details in limits.items())
 
 
 def of_measurements(

@@ -45,11 +45,10 @@ class Processes:
                 found = foreign_pools(host, pid, seen.runtimes, seen.env, _team_sizes(by_pid[pid]))
                 inherited = kernel.pools if kernel and seen.forked and seen.parent == target.pid else ()
                 pools += (_as_inherited(pool, inherited) for pool in found)
-            processes.append(
-                Process(
-                    host, pid, seen.parent if seen.parent in by_pid else None, name, rank, seen.forked, env, seen.worker
-                )
-            )
+            is_kernel_or_fork = pid == target.pid or (seen.forked and seen.parent == target.pid)
+            free_threaded = kernel.free_threaded if kernel and is_kernel_or_fork else seen.free_threaded
+            parent_pid = seen.parent if seen.parent in by_pid else None
+            processes.append(Process(host, pid, parent_pid, name, rank, seen.forked, env, seen.worker, free_threaded))
         return tuple(processes), tuple(pools)
 
 

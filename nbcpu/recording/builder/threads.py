@@ -113,10 +113,11 @@ class Threads:
         self.folded += excess
         return keys
 
-    def total(self) -> Account:
+    def total(self, with_callers: bool = True) -> Account:
         total = Account()
-        for account in self.accounts.values():
-            total.absorb(account)
+        for key, account in self.accounts.items():
+            if with_callers or key == UNLISTED or self.is_worker(key):
+                total.absorb(account)
         return total
 
     def pools_tail_s(self) -> float:
