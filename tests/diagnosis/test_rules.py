@@ -86,7 +86,7 @@ def test_a_rule_that_fails_costs_only_its_own_finding(add_rule):
 def test_a_failure_outside_the_rules_costs_only_the_diagnosis():
     broken = replace(spinning(), machine=None)
     result = diagnose(broken)
-    assert replace(result, notices=broken.notices) == broken
+    assert replace(result, notices=()) == replace(broken, notices=(), diagnosis_failed=True)
     assert result.notices[-1].startswith("No diagnosis was made, because of a fault in nbcpu")
 
 

@@ -55,12 +55,11 @@ def of_measurements(
     if started.source == "perf" and sees.spin != "measured":
         yield f"Spin is partly {sees.spin}: some busy threads were too many, too brief or closed to perf."
     if not started.visibility.threads:
+        inferred = " Threads cannot be placed on CPUs, so each core's share is inferred from its load."
         yield (
             "Only psutil is in use: spin, run-queue waits and the owners of native threads are unknown, "
-            "and a child that ends quickly may be missed."
+            "and a child that ends quickly may be missed." + (inferred if sees.cores == "estimated" else "")
         )
-        if sees.cores == "estimated":
-            yield "Threads cannot be placed on CPUs here, so each core's share is inferred from its load."
     elif not started.visibility.run_queue:
         yield "This system has no schedstat: run-queue waits are unknown, and times count in 10 ms ticks."
     if sees.cores == "unknown":
