@@ -74,8 +74,8 @@ class Run:
 class Kernel:
     """Starts with no thread variables but those in `env`. `prefix` goes before the command, as `taskset` would."""
 
-    def __init__(self, env=None, *, cwd=None, prefix=(), load=True):
-        command = [sys.executable, "-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:"]
+    def __init__(self, env=None, *, cwd=None, prefix=(), load=True, python=sys.executable):
+        command = [python, "-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:"]
         self.widgets = {}  # the state of every open widget, by its id
         self._runs = {}
         self.manager = KernelManager()

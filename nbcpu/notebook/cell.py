@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import io
+import tokenize
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -41,9 +43,8 @@ class UserCell:
         self.filename: str = shell.compile.cache(self.python, number, raw_code=source)
         self._shell = shell
         self._local_ns = None if local_ns is shell.user_ns else local_ns
-        self._silenced = ";" in self.python and shell.displayhook.semicolon_at_end_of_expression(self.python)
         statements = shell.transform_ast(shell.compile.ast_parse(self.python, filename=self.filename)).body
-        shown = "none" if self._silenced else shell.ast_node_interactivity
+        shown = "none" if _ends_with_semicolon(self.python) else shell.ast_node_interactivity
         if statements and shown == "last_expr_or_assign" and (name := _assigned_name(statements[-1])):
             statements.append(ast.fix_missing_locations(ast.copy_location(ast.Expr(name), statements[-1])))
         self._future_flags = shell.compile.flags & cells.FUTURE_FLAGS
@@ -86,6 +87,13 @@ class UserCell:
             allow_writes=allow_writes,
             first=first,
         )
+
+
+def _ends_with_semicolon(python: str) -> bool:
+    """IPython 7 can tell this only for the last cell in its history."""
+    skipped = tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT
+    tokens = tokenize.generate_tokens(io.StringIO(python).readline)
+    return ";" in python and [token.string for token in tokens if token.type not in skipped][-1:] == [";"]
 
 
 def _assigned_name(statement: ast.stmt) -> ast.Name | None:

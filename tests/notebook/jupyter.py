@@ -28,8 +28,8 @@ _SETTINGS = {
 
 
 @contextlib.contextmanager
-def serve(folder):
-    """Serves JupyterLab and Notebook 7 alike. All that it writes stays under `folder`."""
+def serve(folder, classic=None):
+    """Serves JupyterLab and Notebook 7 alike, or Notebook 6 from the Python `classic`. It writes only in `folder`."""
     homes = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "JUPYTERLAB_SETTINGS_DIR"]
     env = without_thread_variables() | {name: str(folder / name) for name in homes}
     for plugin, values in _SETTINGS.items():
@@ -48,8 +48,9 @@ def serve(folder):
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
+    command = [classic, "-m", "nbclassic"] if classic else [sys.executable, "-m", "jupyterlab"]
     with (folder / "server.log").open("w") as log:
-        process = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], env=env, stdout=log, stderr=log)
+        process = subprocess.Popen([*command, *options], env=env, stdout=log, stderr=log)
     try:
         with sync_playwright() as playwright:
             chromium = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -90,7 +91,8 @@ class Server:
         route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if front_end == "lab" else "notebooks"
         try:
             with self.browser.new_context(**{"viewport": {"width": 1400, "height": 1500}} | looks) as context:
-                yield Notebook(context.new_page(), self, f"{self.url}/{route}/{name}?token={self.token}", name)
+                kind = ClassicNotebook if front_end == "classic" else Notebook
+                yield kind(context.new_page(), self, f"{self.url}/{route}/{name}?token={self.token}", name)
         finally:
             for session in self._ask("GET", "sessions"):
                 self._ask("DELETE", f"sessions/{session['id']}")
@@ -104,26 +106,28 @@ class Server:
 class Notebook:
     """`errors` and `outside` collect console errors, and requests beyond the server, from the first cell on."""
 
+    is_ready, cells, editor, prompt = _KERNEL_IS_READY, ".jp-Notebook .jp-CodeCell", ".cm-content", ".jp-InputPrompt"
+
     def __init__(self, page, server, url, name):
         self.page, self.path = page, server.folder / name
         self.errors, self.outside = [], []
         page.set_default_timeout(PATIENCE_MS)
         page.goto(url)
-        page.wait_for_function(_KERNEL_IS_READY)
+        page.wait_for_function(self.is_ready)
         page.on("console", lambda message: message.type == "error" and self.errors.append(message.text))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         local = (server.url, "data:", "blob:", "about:")
         page.on("request", lambda request: request.url.startswith(local) or self.outside.append(request.url))
 
     def cell(self, index):
-        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
+        return self.page.locator(self.cells).nth(index)
 
     def run(self, index, *, wait=True):
         cell = self.cell(index)
-        cell.locator(".cm-content").click()
+        cell.locator(self.editor).click()
         self.page.keyboard.press("Control+Enter")
         if wait:
-            expect(cell.locator(".jp-InputPrompt")).to_have_text(re.compile(r"\[\d+\]"))
+            expect(cell.locator(self.prompt)).to_have_text(re.compile(r"\[\d+\]"))
         return cell
 
     def save(self):
@@ -133,6 +137,11 @@ class Notebook:
         while self.path.stat().st_size <= before and time.monotonic() < deadline:
             self.page.wait_for_timeout(100)
         self.page.wait_for_timeout(500)
+
+
+class ClassicNotebook(Notebook):
+    is_ready = "() => window.Jupyter?.notebook?.kernel?.info_reply?.status == 'ok' && Jupyter.WidgetManager"
+    cells, editor, prompt = ".code_cell", ".CodeMirror", ".input_prompt"
 
 
 def press(cell, name):

@@ -12,19 +12,21 @@ from nbcpu.model.machine import Machine
 from nbcpu.model.settings import WAIT_POLICIES, Settings, parse_affinity
 from nbcpu.notebook.widgets.parts import label, row, set_visible
 
-_LABEL = {"description_width": "initial"}
+_TOOLTIP = "tooltip" if "tooltip" in ipywidgets.IntSlider.class_traits() else "description_tooltip"  # in ipywidgets 7
+
+
+def _labelled(description: str, tooltip: str) -> dict[str, Any]:
+    return {"description": description, _TOOLTIP: tooltip, "style": {"description_width": "initial"}}
 
 
 def threads_slider(machine: Machine) -> ipywidgets.IntSlider:
     allowed = len(machine.allowed)
     return ipywidgets.IntSlider(
-        description="Threads",
-        tooltip="Threads in each pool",
+        **_labelled("Threads", "Threads in each pool"),
         value=allowed,
         min=1,
         max=max(allowed, 2),
         continuous_update=False,
-        style=_LABEL,
         layout={"width": "260px"},
     )
 
@@ -34,12 +36,10 @@ def affinity_box(machine: Machine) -> ipywidgets.Combobox:
     allowed = set(machine.allowed)
     nodes = sorted({cpu.node for cpu in machine.cpus if cpu.cpu in allowed and cpu.node is not None})
     return ipywidgets.Combobox(
-        description="Affinity",
-        tooltip="The CPUs to run on: 0-3,8, all, physical or node:N",
+        **_labelled("Affinity", "The CPUs to run on: 0-3,8, all, physical or node:N"),
         placeholder="0-3,8",
         options=["all", "physical", *(f"node:{node}" for node in nodes if len(nodes) > 1), str(machine.allowed[0])],
         continuous_update=False,
-        style=_LABEL,
         layout={"width": "190px", "margin": "2px 2px 2px 16px"},
     )
 
@@ -53,10 +53,8 @@ class Controls:
         self._on_touch = on_touch
         self._threads = threads_slider(machine)
         self._wait = ipywidgets.Dropdown(
-            description="Wait policy",
-            tooltip="Whether idle pool threads spin (active) or sleep (passive)",
+            **_labelled("Wait policy", "Whether idle pool threads spin (active) or sleep (passive)"),
             options=WAIT_POLICIES,
-            style=_LABEL,
             layout={"width": "180px"},
         )
         self._affinity = affinity_box(machine)

@@ -1,0 +1,53 @@
+"""The magics and the widgets beside Colab's old IPython, ipykernel and ipywidgets. `make test` builds that Python."""
+
+import os
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.kernel import Kernel
+from tests.notebook.jupyter import expect_plots, press, serve
+
+PYTHON = os.path.abspath(python) if (python := os.environ.get("NBCPU_TEST_COLAB_PYTHON")) else None
+
+pytestmark = [pytest.mark.live, pytest.mark.skipif(not PYTHON, reason="NBCPU_TEST_COLAB_PYTHON is not set")]
+
+
+@pytest.fixture(autouse=True)
+def this_nbcpu(monkeypatch, pytestconfig):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+
+
+def test_the_magics_await_fail_and_rerun(tmp_path):
+    with Kernel(cwd=tmp_path, python=PYTHON) as kernel:
+        kernel.run("import asyncio, IPython, ipykernel, ipywidgets")
+        versions = kernel.value("[module.version_info[:2] for module in (IPython, ipykernel, ipywidgets)]")
+        assert versions == [[7, 34], [6, 17], [7, 7]]
+        awaited = kernel.run("%%cpuprofile\nx = await asyncio.sleep(0.1, 41)\nx + 1")
+        assert (awaited.results, awaited.stderr, "wall time" in kernel.view(awaited).html) == (["42"], "", True)
+        assert kernel.run("%%cpuprofile --quiet\nx;").results == []
+        failed = kernel.run("%%cpuprofile\n1 / 0", check=False)
+        assert (failed.reply["ename"], "nbcpu/" in failed.traceback) == ("ZeroDivisionError", False)
+        assert kernel.run("%%cpuprofile --fresh --quiet\n!echo {x}").stdout.split() == ["41"]
+
+
+def test_the_widgets_work_in_the_classic_notebook(tmp_path):
+    size = "print('size', threadpoolctl.threadpool_info()[0]['num_threads'])"
+    set_up = "%load_ext nbcpu\nimport time, numpy, threadpoolctl\na = numpy.ones((300, 300))"
+    cells = [set_up, "%%cpuprofile\na @ a\ntime.sleep(0.2)", size]
+    with serve(tmp_path, classic=PYTHON) as server, server.open(cells, front_end="classic") as notebook:
+        notebook.run(0)
+        cell = notebook.run(1)
+        expect_plots(cell)
+        expect(cell.locator("[class^=nbcpu-still]")).to_be_hidden()
+        cell.locator(".ui-slider-handle").press("Home")
+        cell.get_by_label("Wait policy").select_option("passive")
+        press(cell, "Re-run")
+        expect(cell.locator("tr", has_text="Run 1")).to_contain_text("1 thread,")
+        cell.get_by_role("button", name="Baseline").click()
+        expect(cell).to_contain_text("Showing Baseline")
+        cell.locator(".ui-slider-handle").press("Home")
+        press(cell, "Apply")
+        expect(cell).to_contain_text("Set to 1 thread")
+        expect(notebook.run(2)).to_contain_text("size 1")
+        assert (notebook.errors, notebook.outside) == ([], [])
