@@ -28,7 +28,10 @@ def asset(name: str) -> str:
 
 
 def fragment(*pieces: str) -> str:
-    """The pieces with their style. MathJax is told to skip them, or it would read a user's `$` as a formula."""
+    """The pieces with their style. MathJax is told to skip them, or it would read a user's `$` as a formula.
+
+    Text takes its colour from around it: in VS Code, Jupyter's variables hold the light theme's even on a dark page.
+    """
     if not any(pieces):
         return ""
     return (

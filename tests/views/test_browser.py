@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from nbcpu.model.merge import merge
 from nbcpu.model.profile import Mark
 from nbcpu.views.html import page as page_of
+from nbcpu.views.html import static_bundle
 from nbcpu.views.plots import library_html, profile_frame
 from nbcpu.views.scene import COLOURS
 from tests import built
@@ -22,6 +23,24 @@ PLACE = """([name, x, y]) => {
   const box = view.el.getBoundingClientRect()
   return [box.left + view.frame.x_scale.compute(x), box.top + view.frame.y_scale.compute(y)]
 }"""
+# VS Code paints the background behind the page. Once any widget has loaded, Jupyter's light variables are set too.
+VS_CODE = """<style>
+:root { --vscode-editor-foreground: #ccc; --vscode-editor-background: #1f1f1f; --jp-ui-font-color1: rgba(0, 0, 0, 0.8) }
+body { background: transparent; color: var(--vscode-editor-foreground) }
+</style><body class="vscode-dark">"""
+VS_CODE_PLACES = {  # the style around an output, and the grey behind it
+    "static output": ("", 31),
+    "widget on white": ("background: white; color: black", 255),
+    "widget in the theme": ("--jp-ui-font-color1: #ccc; color: #ccc", 31),
+}
+# The colour and opacity of each piece of text, but for the signs, which have backgrounds of their own.
+INKS = """() => [...document.querySelectorAll(".nbcpu :not(.sign)")]
+  .filter((element) => [...element.childNodes].some((node) => node.nodeType == Node.TEXT_NODE))
+  .map((element) => {
+    let [red, green, blue, alpha = 1] = getComputedStyle(element).color.match(/[0-9.]+/g).map(Number)
+    for (; element; element = element.parentElement) alpha *= getComputedStyle(element).opacity
+    return [red, green, blue, alpha]
+  })"""
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +112,25 @@ def test_the_plots_follow_the_page_s_theme(show):
     page.emulate_media(color_scheme="dark")
     drawn(page).wait_for_function(f"{work} == '{COLOURS['work'][1]}'")
     assert drawn(page).evaluate("Bokeh.documents.length") == 1
+
+
+@pytest.mark.parametrize("place", VS_CODE_PLACES)
+def test_text_and_plots_can_be_read_in_vs_code_s_dark_theme(show, place):
+    style, behind = VS_CODE_PLACES[place]
+    record = built.profile()
+    content = static_bundle(record)["text/html"] + profile_frame(record, inline=True)
+    page = show(f'<!doctype html><meta charset="utf-8">{VS_CODE}<div style="{style}">{content}</div>')
+    assert drawn(page).evaluate("getComputedStyle(document.body).backgroundColor") == f"rgb{(behind,) * 3}"
+    inks = page.evaluate(INKS)
+    assert len(inks) > 20
+    for *ink, alpha in inks:
+        pair = sorted(map(luminance, ([behind] * 3, [alpha * part + (1 - alpha) * behind for part in ink])))
+        assert (pair[1] + 0.05) / (pair[0] + 0.05) >= 4.5  # WCAG's least contrast for small text
+
+
+def luminance(colour):
+    linear = [part / 3294.6 if part < 11 else ((part / 255 + 0.055) / 1.055) ** 2.4 for part in colour]
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
 
 
 def test_a_frame_shows_its_picture_until_the_library_arrives(show):

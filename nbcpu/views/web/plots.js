@@ -17,7 +17,9 @@ function readTheme(colours) {
     const parts = style(element).backgroundColor.match(/[\d.]+/g)?.map(Number)
     if (parts && (parts[3] ?? 1) > 0.5) paper = parts.slice(0, 3)
   }
-  paper ??= [255, 255, 255]
+  // VS Code and Colab paint it outside the page, so there the colour of the text has to tell.
+  const text = frameElement ? style(frameElement).color.match(/[\d.]+/g).map(Number) : [0, 0, 0]
+  paper ??= text[0] + text[1] + text[2] < 384 ? [255, 255, 255] : [31, 31, 31]
   const dark = paper[0] + paper[1] + paper[2] < 384
   const palette = Object.entries(colours).map(([name, pair]) => [name, pair[Number(dark)]])
   return {...Object.fromEntries(palette), dark, paper: `rgb(${paper})`, ink: dark ? "#dddddd" : "#333333"}

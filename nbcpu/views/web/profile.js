@@ -1,5 +1,5 @@
 // The panels of a profile, on one time axis.
-const STACKED = ["work", "spin", "system"]
+const STACKED = ["work", "spin", "system", "unknown"]
 const clamp = (index, length) => Math.max(0, Math.min(length - 1, Math.floor(index)))
 const binAt = (scene, x) => clamp((x - scene.offset) / scene.step, scene.running.length)
 
