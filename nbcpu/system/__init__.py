@@ -29,6 +29,10 @@ def current_system(source: str | None = None) -> System:
 
 @functools.cache
 def _open(source: str) -> System:
+    if sys.platform == "win32":
+        from nbcpu.system.portable.windows import WindowsSystem
+
+        return WindowsSystem()
     if sys.platform != "linux" or not hasattr(os, "sched_getaffinity"):
         return PortableSystem()
     return ProcfsSystem(source) if source != "psutil" and os.path.exists("/proc/self/stat") else LinuxSystem()

@@ -41,7 +41,14 @@ fcntl.fcntl = lambda descriptor, command, argument=0: (
     if command is fcntl.F_GETPATH
     else control(descriptor, command, argument)
 )
-psutil.Process.threads = lambda self: [thread._replace(id=n) for n, thread in enumerate(threads(self), 1)]
+
+def own_threads(self):
+    if self.pid != os.getpid():
+        raise psutil.AccessDenied(self.pid)
+    in_order = sorted(threads(self))  # of their creation
+    return [thread._replace(id=position) for position, thread in enumerate(in_order, 1)]
+
+psutil.Process.threads = own_threads
 """,
     "windows": """
 sys.modules.update(fcntl=None, resource=None, termios=None)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 
 import psutil
 
 from nbcpu.system.process import ProcessFinder, ProcessReader, ProcessStatus, RunTimes, ThreadInfo, ThreadReader
 
 TICK_S = 0.016  # the coarsest, which is Windows's
-_UNREADABLE = (psutil.Error, OSError)
+UNREADABLE = (psutil.Error, OSError, RuntimeError)  # the last where a call of macOS's fails, as for an ending thread
 
 
 class PsutilProcess(ProcessReader):
     """psutil reads all of a process's threads at once, so that is done only when the process has run."""
 
-    def __init__(self, process: psutil.Process) -> None:
-        self.pid, self._process = process.pid, process
+    def __init__(self, process: psutil.Process, *, hides_threads: bool = False) -> None:
+        self.pid, self._process, self.hides_threads = process.pid, process, hides_threads
         self.status = ProcessStatus("", 0, 0, 0.0, 0.0, 0.0, False)
         self.threads: dict[int, ThreadInfo] = {}
         self._reported: dict[int, tuple[float, float]] = {}
@@ -25,20 +25,26 @@ class PsutilProcess(ProcessReader):
 
     def read_status(self) -> bool:
         process = self._process
-        with contextlib.suppress(*_UNREADABLE), process.oneshot():
-            times, zombie = process.cpu_times(), process.status() == psutil.STATUS_ZOMBIE
-            children = times.children_user + times.children_system, times.children_system
-            threads = process.num_threads()
-            self.status = ProcessStatus(self.status.name, process.ppid(), threads, times.system, *children, zombie)
+        with contextlib.suppress(*UNREADABLE), process.oneshot():
+            self.status = self.status._replace(parent=process.ppid(), zombie=process.status() == psutil.STATUS_ZOMBIE)
+            times = process.cpu_times()
+            self.status = self.status._replace(
+                threads=process.num_threads(),
+                sys_s=times.system,
+                children_s=times.children_user + times.children_system,
+                children_sys_s=times.children_system,
+            )
             self.status = self.status._replace(name=process.name())  # last, since it is refused most often
-        return bool(process.is_running())
+        with contextlib.suppress(*UNREADABLE):
+            return bool(process.is_running())
+        return True
 
     def cpu_time(self) -> float | None:
         try:
             user_s, sys_s = self._process.cpu_times()[:2]
         except psutil.NoSuchProcess:
             return None
-        except _UNREADABLE:
+        except UNREADABLE:
             return self._cpu_s
         if user_s + sys_s != self._cpu_s or not self.threads:
             self._read_threads(user_s, sys_s)
@@ -55,25 +61,36 @@ class PsutilProcess(ProcessReader):
         return _PsutilThread(self, tid)
 
     def command(self) -> list[str]:
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             return list(self._process.cmdline())
         return []
 
     def environment(self) -> dict[str, str] | None:
-        with contextlib.suppress(*_UNREADABLE):
+        with contextlib.suppress(*UNREADABLE):
             return dict(self._process.environ())
         return None
 
     def libraries(self) -> list[str]:
-        with contextlib.suppress(*_UNREADABLE, AttributeError):  # macOS does not list mappings
+        with contextlib.suppress(*UNREADABLE, AttributeError):  # macOS does not list mappings
             return [mapping.path for mapping in self._process.memory_maps()]
         return []
 
     def _read_threads(self, user_s: float, sys_s: float) -> None:
-        reported = {self.pid: (user_s, sys_s)}  # macOS shows another process's threads only to root
-        with contextlib.suppress(*_UNREADABLE):
-            reported = {tid: (user, system) for tid, user, system in self._process.threads()} or reported
-        most_s, threads = user_s + sys_s - self._cpu_s + 2 * TICK_S, {}
+        if not self.hides_threads:
+            try:
+                times = [*self._process.threads()]
+            except psutil.AccessDenied:  # macOS shows them only to root
+                self.hides_threads = True
+            except UNREADABLE:
+                return
+        if self.hides_threads:
+            self.threads = {self.pid: ThreadInfo(self.pid, user_s, sys_s, self.status.name)}
+        else:
+            self._add_times(times, user_s + sys_s - self._cpu_s + 2 * TICK_S)
+        self._cpu_s = user_s + sys_s
+
+    def _add_times(self, times: Iterable[tuple[int, float, float]], most_s: float) -> None:
+        reported, threads = {tid: (user, system) for tid, user, system in times}, {}
         for tid, (user, system) in reported.items():
             user_before, system_before = self._reported.get(tid, (0.0, 0.0))
             user, system = max(user - user_before, 0.0), max(system - system_before, 0.0)
@@ -81,7 +98,7 @@ class PsutilProcess(ProcessReader):
                 user = system = 0.0
             before = self.threads.get(tid, ThreadInfo(tid, 0.0, 0.0))
             threads[tid] = ThreadInfo(tid, before.user_s + user, before.sys_s + system, self.status.name)
-        self.threads, self._reported, self._cpu_s = threads, reported, user_s + sys_s
+        self.threads, self._reported = threads, reported
 
 
 class _PsutilThread(ThreadReader):
@@ -97,18 +114,25 @@ class _PsutilThread(ThreadReader):
 
 
 class PsutilFinder(ProcessFinder):
-    def __init__(self, root: int, hidden: Collection[int]) -> None:
-        self._root, self._hidden = root, hidden
+    def __init__(
+        self, root: int, hidden: Collection[int], reader_of: Callable[[psutil.Process], ProcessReader] = PsutilProcess
+    ) -> None:
+        self._root, self._hidden, self._reader_of = root, hidden, reader_of
+
+    def may_have_news(self) -> bool:
+        """Always: macOS and Windows keep no account of a child that has ended, so it must be found while it lives."""
+        return True
 
     def find_new(self, known: Collection[int]) -> list[ProcessReader]:
-        family, found = set(known), list[ProcessReader]()
-        with contextlib.suppress(*_UNREADABLE):
-            root = psutil.Process(self._root)
-            for process in [root, *root.children(recursive=True)]:
-                if process.pid in family or (process is not root and process.pid in self._hidden):
-                    continue
-                reader = PsutilProcess(process)
-                if reader.read_status() and (process is root or reader.status.parent in family):
+        family, found, processes = set(known), list[ProcessReader](), list[psutil.Process]()
+        with contextlib.suppress(*UNREADABLE):
+            processes.append(psutil.Process(self._root))
+            processes += processes[0].children(recursive=True)
+        for process in processes:
+            is_root = process.pid == self._root
+            if process.pid not in family and (is_root or process.pid not in self._hidden):
+                reader = self._reader_of(process)
+                if reader.read_status() and (is_root or reader.status.parent in family):
                     found.append(reader)
                     family.add(process.pid)
         return found

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import itertools
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Collection, Iterable, Sequence
@@ -17,7 +16,7 @@ import psutil
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
 from nbcpu.system.interface import System
-from nbcpu.system.portable.process import TICK_S, PsutilFinder
+from nbcpu.system.portable.process import TICK_S, UNREADABLE, PsutilFinder
 from nbcpu.system.process import ProcessFinder, ThreadInfo, Visibility
 
 _MACOS_LONGEST_PATH = 1024
@@ -45,7 +44,7 @@ class PortableSystem(System):
     def threads(self, pid: int | None = None, *, libraries: bool = False) -> list[ThreadInfo]:
         try:
             threads = [ThreadInfo(*thread) for thread in psutil.Process(pid).threads()]
-        except psutil.Error:
+        except UNREADABLE:
             return []
         main = threading.main_thread().native_id if pid in (None, os.getpid()) else None
         if main and threads and all(thread.tid != main for thread in threads):
@@ -56,12 +55,12 @@ class PortableSystem(System):
         return [pid or os.getpid()]
 
     def affinity(self, tid: int) -> Cpus | None:
-        with contextlib.suppress(AttributeError, psutil.Error):  # macOS has no affinity
+        with contextlib.suppress(AttributeError, *UNREADABLE):  # macOS has no affinity
             return tuple(sorted(psutil.Process(tid or None).cpu_affinity() or ()))
         return None
 
     def set_affinity(self, tid: int, cpus: Iterable[int]) -> None:
-        with contextlib.suppress(AttributeError, ValueError, psutil.Error):
+        with contextlib.suppress(AttributeError, ValueError, *UNREADABLE):
             psutil.Process().cpu_affinity(list(cpus))
 
     def visibility(self) -> Visibility:
@@ -114,19 +113,8 @@ class PortableSystem(System):
         raise OSError("this system does not tell the path of an open file")
 
     def pass_descriptors(self, descriptors: Sequence[int]) -> tuple[list[int], dict[str, Any]]:
-        if sys.platform == "win32":
-            import msvcrt
-
-            handles = [msvcrt.get_osfhandle(descriptor) for descriptor in descriptors]
-            for handle in handles:
-                os.set_handle_inheritable(handle, True)
-            return handles, {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})}
         return list(descriptors), {"pass_fds": tuple(descriptors)}
 
     def receive_descriptor(self, number: int) -> int:
-        if sys.platform == "win32":
-            import msvcrt
-
-            number = msvcrt.open_osfhandle(number, 0)
         os.set_inheritable(number, False)
         return number
