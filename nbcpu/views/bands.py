@@ -185,9 +185,10 @@ def _threads_band(kind: str, profile: Profile, shown: list[ThreadTrack], timelin
     threads_a_row = {key: len(pools[key]) if used_s[key] < quiet_s else most_a_row for key in pools}
     sizes = {key: math.ceil(len(tracks) / threads_a_row[key]) for key, tracks in pools.items()}
     processes = Counter(process for (process, _), size in sizes.items() for _ in range(size))
+    is_shared = len(processes) > 1 or len({profile.threads[track.thread].pid for track in timeline.threads}) > 1
     by_pool, rows = len(pools) <= _MOST_POOL_LABELS, []
     for (process, owner), tracks in pools.items():
-        prefix = f"{clean(process, 15)}, " if len(processes) > 1 else ""
+        prefix = f"{clean(process, 15)}, " if is_shared else ""
         group = f"{prefix}{owner} ({len(tracks)})" if by_pool else process
         sharing = sizes[process, owner] if by_pool else processes[process]
         height = max(_row_height(sum(sizes.values())), math.ceil(LABEL_PX / sharing))

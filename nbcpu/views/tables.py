@@ -171,7 +171,7 @@ def owners_table(threads: Sequence[Thread]) -> Table:
             _thread_count(group),
             seconds(total(t.cpu_s for t in group)),
             _masks(group),
-            _most_common((t.name for t in group), 12),
+            _most_common((t.name for t in group if t.name), 12),
         ]
         for key, group in sorted(groups.items(), key=lambda item: owner_order(item[0][2]))
     ]

@@ -12,6 +12,7 @@ from nbcpu.views.html import static_bundle
 from nbcpu.views.plots import library_html, profile_frame
 from nbcpu.views.scene import COLOURS
 from tests import built
+from tests.views.test_doubts import MAIN, recorded, worker
 
 pytestmark = pytest.mark.live
 
@@ -174,3 +175,18 @@ def test_trials_sort_by_any_column_with_failures_last(show):
     assert settings.all_inner_texts()[0] == "1 thread, default wait"
     header.click()
     assert settings.all_inner_texts()[-2:] == ["1 thread, default wait", "4 threads, active"]
+
+
+@pytest.mark.parametrize(
+    ("system", "panels", "layers"),
+    [
+        ("stops", "cores lines threads total unsplit", "spin system unknown work"),
+        ("psutil", "cores lines total unsplit", "system unknown"),
+        ("gvisor", "lines threads total unsplit", "spin system unknown work"),
+    ],
+)
+def test_what_is_unknown_is_drawn_apart_or_left_out(show, system, panels, layers):
+    frame = drawn(show(page_of(recorded(system, MAIN, worker("unknown", work=0.5)))))
+    assert sorted(frame.evaluate(f"{PLOTS}.map((plot) => plot.name)")) == panels.split()
+    names = frame.evaluate(f"{PLOTS}.find((plot) => plot.name == 'total').renderers.map((each) => each.name)")
+    assert sorted(filter(None, names)) == layers.split()

@@ -136,6 +136,7 @@ def test_a_thread_that_could_not_be_read_is_neither_work_nor_spin():
     assert [layer[50] for layer in scene.stack()] == pytest.approx([0.9, 0, 0, 0.8], abs=1e-3)
     assert ("unknown", "work or spin (unknown)") in scene.heading("total")[1]
     assert [(band.kind, len(band.rows)) for band in scene.below] == [("cores", 2), ("threads", 1), ("unsplit", 1)]
+    assert scene.below[-1].rows[0].label == "python 2, python"
     events = trace(record)["traceEvents"]
     assert {event["name"] for event in events if event["ph"] == "X" and event["pid"] == 2} == {"busy"}
     assert max(event["args"].get("work", 0) for event in events) == 0.9
@@ -160,6 +161,7 @@ def test_the_counters_rounding_is_no_doubt():
 def test_processes_too_brief_to_sample_are_said_to_be_unchecked():
     record = recorded("perf", dataclasses.replace(MAIN, work=0.1), unlisted=0.8)
     assert record.summary.spin_s is record.threads[-1].spin_s is None
+    assert record.capabilities.cores == "estimated"
     assert "too short-lived to be sampled. To check it, profile one of them alone" in verdict(record)
 
 
@@ -283,6 +285,7 @@ def test_fitted_cores_keep_all_the_time_that_fits(loads):
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("model/released/*.nbcpu")), ids=lambda p: p.stem)
 def test_a_released_file_is_doubted_only_for_what_it_did_not_measure(path):
     record = load_profile(path)
-    has_problem = any(finding.severity == "problem" for finding in record.findings)
-    assert verdict(record).startswith("Found") == has_problem
-    assert ("To check it" in verdict(record)) == (record.summary.spin_method != "measured" and not has_problem)
+    assert verdict(record).startswith("Found") == any(finding.severity == "problem" for finding in record.findings)
+    parts = tuple(dataclasses.replace(part, findings=()) for part in record.parts)
+    with_no_finding = dataclasses.replace(record, findings=(), parts=parts)
+    assert ("To check it" in verdict(with_no_finding)) == (record.summary.spin_method != "measured")

@@ -22,7 +22,11 @@ _IDLE_CORES = 0.5  # room for another worker
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
     for consumer in (thread for thread in facts.profile.threads if thread.owner == "main" or "loader" in thread.waits):
-        children = (process for process in facts.profile.processes if process.parent == consumer.pid)
+        processes = facts.profile.processes
+        # A fork server, Python's default from 3.14 on, starts the workers in the consumer's place.
+        servers = {each.pid for each in processes if each.parent == consumer.pid and each.worker and not each.forked}
+        servers &= {each.parent for each in processes if each.forked}
+        children = (each for each in processes if each.parent in (consumer.pid, *servers) and each.pid not in servers)
         pids = {child.pid for child in children if child.rank is None and (child.forked or child.worker)}
         workers = [thread for thread in facts.profile.threads if thread.pid in pids and thread.owner == "main"]
         if workers and (candidate := _starved(facts, consumer, workers)):

@@ -74,7 +74,8 @@ def _core(seen_by: Sequence[Core], longest: int) -> Core:
 
 
 def _gpu(seen_by: Sequence[Gpu], longest: int) -> Gpu:
-    return replace(seen_by[longest], ours=any(gpu.ours for gpu in seen_by) or seen_by[longest].ours)
+    known = {gpu.ours for gpu in seen_by}
+    return replace(seen_by[longest], ours=True in known or (None if None in known else False))
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ def known_spin(spin_s: float, unsplit_s: float, cpu_s: float) -> float | None:
 
 def of_cores(started: Started, summary: Summary, others_s: float | None) -> Level:
     """`others_s` is other processes' load on the allowed CPUs, if the system reports it."""
-    if started.source == "perf":
-        return "measured"
+    if started.source == "perf":  # the samples that tell spin from work also name the CPU
+        return "measured" if summary.spin_method == "measured" else "estimated"
     if others_s is None:  # such a system, as gVisor, also reports CPU 0 for every thread
         return "unknown"
     cpu_s = summary.cpu_s or 0.0
