@@ -181,7 +181,7 @@ class Builder:
 
     def _gpu_rows(self) -> tuple[Gpu, ...]:
         # In a container the driver reports process ids from outside it, so no match at all proves nothing.
-        matched = any(gpu.ours for gpu in self._gpus.values())
+        matched = any(gpu.ours is not False for gpu in self._gpus.values())
         return tuple(gpu if matched else dataclasses.replace(gpu, ours=None) for gpu in self._gpus.values())
 
     def _core(self, cpu: int, is_placed: bool) -> Core:
