@@ -186,10 +186,9 @@ def test_without_a_sampler_there_are_only_totals():
     assert (record.summary.cores_used, record.summary.spin_s, record.timeline, record.cores) == (2.0, None, None, ())
 
 
-@pytest.mark.parametrize(("matched", "ours"), [(True, [True, False]), (False, [None, None])])
-def test_a_gpu_is_anothers_only_where_process_ids_can_be_matched(matched, ours):
-    used = GpuUsed(0.0, 0.2, 0, "first", 0.5, matched), GpuUsed(0.0, 0.2, 1, "second", 1.0, False)
+def test_a_gpu_is_busy_only_for_the_cells_windows():
+    used = GpuUsed(0.0, 0.2, 0, "first", 0.5, True), GpuUsed(0.0, 0.2, 1, "second", 1.0, False)
     record = replay(
         [started(MACHINE), MAIN, window(0.0, 0.2), *used, CellEnded(), used[0]._replace(start=0.2, end=0.3)]
     )
-    assert [(gpu.busy_s, gpu.ours) for gpu in record.gpus] == list(zip((0.1, 0.2), ours, strict=True))
+    assert [(gpu.busy_s, gpu.ours) for gpu in record.gpus] == [(0.1, True), (0.2, False)]

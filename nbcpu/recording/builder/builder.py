@@ -111,7 +111,7 @@ class Builder:
             pools_before=kernel.pools_before if kernel else (),
             lines=lines,
             libraries=tuple(Library(name, work, spin) for name, (work, spin) in libraries),
-            gpus=self._gpu_rows(),
+            gpus=tuple(self._gpus.values()),
             marks=kernel.marks if kernel else (),
             notices=self._notices(summary, capabilities),
             kind=target.kind,
@@ -178,11 +178,6 @@ class Builder:
         busy_s = self._gpus[used.device].busy_s if used.device in self._gpus else 0.0
         busy_s += 0.0 if self._in_tail else used.share * (used.end - used.start)
         self._gpus[used.device] = Gpu(self._started.target.machine.host, used.device, used.name, busy_s, used.ours)
-
-    def _gpu_rows(self) -> tuple[Gpu, ...]:
-        # In a container the driver reports process ids from outside it, so no match at all proves nothing.
-        matched = any(gpu.ours is not False for gpu in self._gpus.values())
-        return tuple(gpu if matched else dataclasses.replace(gpu, ours=None) for gpu in self._gpus.values())
 
     def _core(self, cpu: int, is_placed: bool) -> Core:
         host, own_s, other_s = self._started.target.machine.host, self._own_s.get(cpu, 0.0), self._other_s.get(cpu)
