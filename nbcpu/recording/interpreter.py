@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 import struct
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+FREE_THREADED_BUILD = "t" in getattr(sys, "abiflags", "")
 # The end of the path of a free-threaded Python's program, library or extension.
 _FREE_THREADED = re.compile(r"(python3\.?\d+t|\.cp(ython-)?3\d+t-[\w-]+)(\.(so[.\d]*|dylib|dll|exe|pyd))?$")
 
@@ -29,7 +31,8 @@ def is_free_threaded() -> bool:
 
 def may_be_free_threaded(libraries: Iterable[str], env: Mapping[str, str]) -> bool:
     """For another process, by the files that it has mapped and its starting environment."""
-    return env.get("PYTHON_GIL") != "1" and any(map(_FREE_THREADED.search, libraries))
+    ours = os.path.realpath(sys.executable) if FREE_THREADED_BUILD else None  # its name need not tell
+    return env.get("PYTHON_GIL") != "1" and any(path == ours or _FREE_THREADED.search(path) for path in libraries)
 
 
 def thread_state() -> int:
@@ -37,7 +40,7 @@ def thread_state() -> int:
 
 
 def describe_interpreter() -> Interpreter | None:
-    """No layout is assumed for the GIL's flag.
+    """No layout is assumed for the GIL's flag. With no GIL, it is the one that says whether the thread runs Python.
 
     `string_at` reads with the GIL and `memmove` without, so the flag is the word in which their copies differ.
     """

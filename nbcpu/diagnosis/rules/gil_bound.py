@@ -22,7 +22,8 @@ _HARDLY_IN_PYTHON = 0.1  # with less, the lock that they share may be another
 
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
-    pids = dict.fromkeys(thread.pid for thread in facts.busy)
+    without_gil = {process.pid for process in facts.profile.processes if process.free_threaded}
+    pids = dict.fromkeys(thread.pid for thread in facts.busy if thread.pid not in without_gil)
     yield next(filter(None, (_in_process(facts, pid) for pid in pids)), None)
 
 

@@ -10,14 +10,19 @@ import types
 from dataclasses import dataclass, field
 
 from nbcpu.recording.events import Frame
+from nbcpu.recording.interpreter import FREE_THREADED_BUILD
 from nbcpu.runtimes.traits import is_loader_wait
 from nbcpu.system.process import ReadMemory
 
 _HEADER_BYTES = types.CodeType.__basicsize__
-_SIZE_AT, _TABLE_AT = 16, bytes.__basicsize__ - 1  # in a bytes object
-_TYPE_AT = 8  # in any object; before it is the count of references, which keeps changing
+_SIZE_AT = object.__basicsize__  # in bytes, a string or a type; further on in a free-threaded build
+_TYPE_AT = _SIZE_AT - 8  # in any object; before it is the count of references, which keeps changing
+_TABLE_AT = bytes.__basicsize__ - 1
+# In a free-threaded build each thread runs its own copy of the bytecode, and a string's flags begin a byte later.
+_IS_FREE_THREADED = FREE_THREADED_BUILD and sys.version_info >= (3, 14)
+_STRING, _WIDTH_BIT = struct.Struct(f"{_SIZE_AT}xq8xI"), 8 if _IS_FREE_THREADED else 2
 _WORD = struct.Struct("Q")
-_MOST_CODES = 10_000
+_MOST_CODES, _MOST_COPIES = 10_000, 4096
 
 
 @dataclass(slots=True)
@@ -54,8 +59,7 @@ class CodeObjects:
         ):
             code = self.read(address)
         if instruction not in code.frames:
-            offset = instruction * 2 if sys.version_info < (3, 11) else instruction - address - _HEADER_BYTES
-            line = _line_at(code.table[_TABLE_AT - _SIZE_AT :], code.first_line, max(offset, 0))
+            line = _line_at(code.table[_TABLE_AT - _SIZE_AT :], code.first_line, self._offset(address, instruction))
             code.frames[instruction] = Frame(code.file, code.function, line)
         return code.frames[instruction]
 
@@ -67,7 +71,7 @@ class CodeObjects:
             self.known.clear()
         (layout, names), header = _fields(), self._read_memory(_HEADER_BYTES, address)
         at, code = dict(zip(names, layout.unpack_from(header), strict=True)), Code(header[_TYPE_AT:])
-        if self.word(at["type"] + 32) == _HEADER_BYTES:  # the size of that type's objects
+        if self.word(at["type"] + _SIZE_AT + 16) == _HEADER_BYTES:  # the size of that type's objects
             code.file, code.function = self._text(at["file"]), self._text(at["function"])
             code.first_line, code.table_at = at["first_line"], at["table"]
             size = min(self.word(code.table_at + _SIZE_AT), 1 << 20)
@@ -76,9 +80,20 @@ class CodeObjects:
         self.known[address] = code
         return code
 
+    def _offset(self, address: int, instruction: int) -> int:
+        """In bytes from the start of the bytecode."""
+        if sys.version_info < (3, 11):
+            return max(instruction * 2, 0)
+        starts = [address + _HEADER_BYTES]
+        if _IS_FREE_THREADED:
+            copies = self.word(address + _HEADER_BYTES - 8)  # their number, then the address of each
+            count = min(self.word(copies), _MOST_COPIES)
+            starts += struct.unpack(f"{count}Q", self._read_memory(8 * count, copies + 8))
+        return min((instruction - start for start in starts if 0 < start <= instruction), default=0)
+
     def _text(self, address: int) -> str:
-        length, state = struct.unpack("16xq8xI", self._read_memory(36, address))
-        width, is_ascii = state >> 2 & 7, state >> 6 & 1
+        length, state = _STRING.unpack(self._read_memory(_STRING.size, address))
+        width, is_ascii = state >> _WIDTH_BIT & 7, state >> _WIDTH_BIT + 4 & 1
         if width not in (1, 2, 4) or not 0 <= length <= 4096:
             raise ValueError("not a string")
         header = "".__sizeof__() - 1 if is_ascii else ("\xe9" * 2).__sizeof__() - 3

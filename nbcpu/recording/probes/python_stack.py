@@ -35,8 +35,9 @@ _LAYOUTS = {
     (3, 10): _Layout((24,), struct.Struct("24xQQ56xi"), False),
     (3, 11): _Layout((56, 8), struct.Struct("32xQ8xQQ"), True),
     (3, 12): _Layout((56, 0), struct.Struct("QQ40xQ"), True),
-    (3, 13): _Layout((72,), struct.Struct("QQ40xQ"), True),
+    **dict.fromkeys([(3, 13), (3, 14), (3, 15)], _Layout((72,), struct.Struct("QQ40xQ"), True)),
 }
+_UNTAGGED = ~3  # from 3.14 on, a frame keeps flags in the lowest bits of its code's address
 _C_FRAME_AT = {(3, 10): 48, (3, 11): 56, (3, 12): 56}
 _TORN = (OSError, OverflowError, ValueError, struct.error)  # what reading a stack that changes can raise
 _PAGE_BYTES, _WORD = 4096, struct.Struct("Q")
@@ -113,7 +114,7 @@ class StackReader:
                 page_at, highest = address & -_PAGE_BYTES, address
                 page = read(address - page_at + frame.size, page_at)
             first, second, instruction = frame.unpack_from(page, address - page_at)
-            yield first if code_first else second, instruction, address
+            yield first & _UNTAGGED if code_first else second, instruction, address
             address, depth = second if code_first else first, depth + 1
 
 
