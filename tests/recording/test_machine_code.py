@@ -19,6 +19,7 @@ def x86(text, at):
         ("f390 498b00 4839f8 76f6", 5, True),  # pause; load; compare; jump back
         ("9090909090909090 488b0e 4885c9 75f0", 8, True),  # a run of nop in a loop
         ("8b07 85c0 74fa", 2, True),  # while (!*flag);
+        ("660faef7 5d c3", 4, True),  # tpause; pop; ret: its caller has the loop
         ("488b00 4885c0 75f8", 3, False),  # walking a list
         ("8b07 4883c704 85c0 75f6", 2, False),  # searching an array
         ("90909090 4801c8 48ffca 75f8", 4, False),  # padding before a loop

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 REACH = 128  # bytes of code needed on each side of the sample
 
 _X86_HINT = re.compile(rb"\xf3\x90|(?<!\x0f)\x90{4,}|(?:\x66|\xf2)(?:\x41)?\x0f\xae[\xf0-\xf7]")  # pause, nops, tpause
+_X86_SLOW = re.compile(rb"(?:\xf3\x90|\x66\x41?\x0f\xae[\xf0-\xf7])\Z")  # ends in pause or tpause
 _X86_YIELD = b"\xb8\x18\x00\x00\x00\x0f\x05"
 _X86_JUMP = re.compile(
     # Takes only a jump's first byte, since chance matches may overlap a real one, and since `re` then skips quickly.
@@ -39,6 +40,7 @@ _X86_LONGEST_LOOP = 112
 
 _ARM_HINTS = {0xD503203F, 0xD503205F, 0xD5033FDF}  # yield, wfe, isb
 _ARM_NOP, _ARM_SVC, _ARM_YIELD_NUMBERS = 0xD503201F, 0xD4000001, (0xD2800F88, 0x52800F88)  # mov x8 or w8, #124
+_ARM_NOPS = (_ARM_NOP,) * 8  # OpenBLAS waits on eight, and a compiler pads with up to seven
 _ARM_LONGEST_LOOP = 24
 
 
@@ -59,7 +61,7 @@ def reads_clock(code: bytes, at: int, architecture: str) -> bool:
 def _x86_waits(code: bytes, at: int) -> bool:
     if _X86_YIELD in code[max(at - 8 - len(_X86_YIELD), 0) : at + 4 + len(_X86_YIELD)]:
         return True
-    if code[at - 2 : at] == b"\xf3\x90":
+    if _X86_SLOW.search(code, max(at - 5, 0), at):
         return True  # `at` is known to begin an instruction, and most samples land right after the slow one
     if code[at] in _X86_VECTOR:
         return False  # most samples of numerical work, which need no search
@@ -105,9 +107,14 @@ def _arm_waits(code: bytes, at: int) -> bool:
     if here and words[here - 1] in _ARM_HINTS:
         return True
     loops = [(index - back, index) for index, word in enumerate(words) if (back := _arm_jump_back(word))]
-    inside = [words[start:end] for start, end in loops if 0 <= start <= here <= end]
-    body = min(inside, key=len, default=())
-    nops = any(body[index : index + 4] == (_ARM_NOP,) * 4 for index in range(len(body)))
+    around = [(start, end) for start, end in loops if 0 <= start <= here <= end]
+    # Loops may overlap without one holding the other, so there can be several innermost ones.
+    innermost = (loop for loop in around if sum(loop[0] <= start and end <= loop[1] for start, end in around) == 1)
+    return any(_arm_loop_waits(words[start:end]) for start, end in innermost)
+
+
+def _arm_loop_waits(body: tuple[int, ...]) -> bool:
+    nops = any(body[index : index + len(_ARM_NOPS)] == _ARM_NOPS for index in range(len(body)))
     return nops or not _ARM_HINTS.isdisjoint(body) or _arm_polls(body)
 
 
@@ -133,7 +140,7 @@ def _arm_polls(body: tuple[int, ...]) -> bool:
 
     def harmless(word: int) -> bool:
         branches = word >> 24 == 0x54 or word >> 26 & 0x1F == 0b01101
-        compares = word & 31 == 31 and word >> 24 & 0x7F in (0x71, 0x6B, 0x72, 0x6A)
+        compares = word & 31 == 31 and word >> 24 & 0x7F in (0x71, 0x6B, 0x31, 0x72, 0x6A)  # cmp, cmn, tst
         counts = word >> 24 & 0x1F == 0x11 and word >> 10 & 0xFFF == 1 and word & 31 != address
         return word in (loads[0], _ARM_NOP) or branches or compares or counts
 
