@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from nbcpu.runtimes.files import is_named
+from nbcpu.runtimes.known.cuda import Device as Device
 from nbcpu.runtimes.known.cuda import is_gpu_driver as is_gpu_driver
+from nbcpu.runtimes.known.cuda import usable_gpus as usable_gpus
 from nbcpu.runtimes.known.torch import is_loader_wait as is_loader_wait
 from nbcpu.runtimes.known.torch import is_loader_worker as is_loader_worker
 from nbcpu.runtimes.known.torch import launcher_name as launcher_name
@@ -19,11 +21,13 @@ _WORKER_ARGUMENTS = {
     "joblib.externals.loky.backend.popen_loky_posix",
     "loky.backend.popen_loky_posix",
 }
+_FORK_SERVER = "from multiprocessing.forkserver import main"  # in the code that it is started with
 
 
 def is_worker_process(name: str, arguments: Collection[str]) -> bool:
     """Whether a loader or a process pool started it, by its main thread's name and its command line."""
-    return is_loader_worker(name) or not _WORKER_ARGUMENTS.isdisjoint(arguments)
+    is_fork_server = any(_FORK_SERVER in argument for argument in arguments)  # or one of its forks
+    return is_loader_worker(name) or is_fork_server or not _WORKER_ARGUMENTS.isdisjoint(arguments)
 
 
 def is_fork_join(owner: str) -> bool:
@@ -53,8 +57,9 @@ def is_message_passing(path: str) -> bool:
 
 
 def is_sized_at_import(modules: Collection[str]) -> bool:
-    """Whether importing these fixes or caps the size of a pool."""
-    return any(kind.sized_at_import and kind.module_name in modules for kind in kinds() if issubclass(kind, Imported))
+    """Whether importing these, as this process has, fixes or caps the size of a pool."""
+    fixed = (kind for kind in kinds() if kind.sized_at_import)
+    return any(kind.module_name in modules if issubclass(kind, Imported) else kind.find() for kind in fixed)
 
 
 def resize_code(libraries: Collection[str], threads: int) -> list[tuple[str, str]]:

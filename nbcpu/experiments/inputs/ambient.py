@@ -26,7 +26,10 @@ _STATES = (
     ("torch", "get_num_interop_threads", "set_num_interop_threads"),
     ("torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"),
 )
-_CUDA_STATES = (("torch", "cuda.get_rng_state", "cuda.set_rng_state"),)
+_CUDA_STATES = (
+    ("torch", "cuda.current_device", "cuda.set_device"),  # first: the generator is the current device's
+    ("torch", "cuda.get_rng_state", "cuda.set_rng_state"),
+)
 
 Ambient = list[tuple[str, str, str, Any]]
 
