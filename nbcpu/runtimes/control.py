@@ -15,7 +15,7 @@ from nbcpu.runtimes.environment import Changes, change_environment, count_in
 from nbcpu.runtimes.runtime import Runtime
 from nbcpu.runtimes.sources import sizes_we_set, variables_we_set
 from nbcpu.runtimes.survey import loaded_runtimes
-from nbcpu.runtimes.variables import live_threads_environment
+from nbcpu.runtimes.variables import live_threads_environment, with_limits_raised
 from nbcpu.system import current_system
 from nbcpu.system.affinity import set_masks, thread_masks
 from nbcpu.system.describe import describe_machine
@@ -56,7 +56,7 @@ class Change:
         self._masks: dict[int, Cpus] = {}
 
     def resize(self, threads: int) -> None:
-        variables, in_c = live_threads_environment(threads), current_system().c_environment() or {}
+        variables, in_c = with_limits_raised(live_threads_environment(threads)), current_system().c_environment() or {}
         self._resized = True
         self._imposed.add(threads)
         self._c_variables = {name: in_c[name] for name in variables if name in in_c}
@@ -65,7 +65,8 @@ class Change:
         set_pool_sizes(dict.fromkeys(self._sizes, threads))
         sizes = {runtime: _size_of(runtime) for runtime in loaded_runtimes()}
         done = [runtime for runtime, size in sizes.items() if size == threads and runtime.settable]
-        sizes_we_set.update({runtime.key: threads for runtime in done})
+        at_limit = {each.key: size for each, size in sizes.items() if size and threads > size == each.most_threads()}
+        sizes_we_set.update({runtime.key: threads for runtime in done} | at_limit)
         unit, names = f"{threads} thread{'s' * (threads != 1)}", dict.fromkeys(runtime.library for runtime in done)
         self.report += (f"Set to {unit}: {', '.join(names)}." if done else "No pool that can be set is loaded yet.",)
         for runtime, size in sizes.items():

@@ -53,6 +53,7 @@ class Runtime:
     resize_code: ClassVar[str] = ""  # an Imported pool's line in a recipe, with {} for the size
     sized_at_import: ClassVar[bool] = False  # its variable fixes or caps the size for good
     counts_physical_cores: ClassVar[bool] = False  # for its default size
+    counts_quota: ClassVar[bool] = False  # its default size is no more than a container's quota, rounded down
     dormant: ClassVar[bool] = False  # it seldom starts a thread, so its size says nothing of a run
 
     is_openmp: ClassVar[bool] = False
@@ -98,9 +99,9 @@ class Runtime:
         return {}
 
     @classmethod
-    def how_to_size(cls, threads: int) -> str:
-        """What the user can do where `resize` is missing or fails."""
-        return f"Start the process with {cls.size_variables[0]}={threads}." if cls.size_variables else ""
+    def to_allow(cls, threads: int, env: Mapping[str, str]) -> dict[str, str]:
+        """Variables that `env` needs besides, for it to accept a request for so many threads."""
+        return {}
 
     @classmethod
     def find(cls) -> list[Runtime]:
@@ -127,8 +128,22 @@ class Runtime:
         """The size before any call changed it, where the runtime still knows."""
         return None
 
+    def most_threads(self) -> int | None:
+        """The limit that it was built or loaded with."""
+        return None
+
+    def how_to_size(self, threads: int) -> str:
+        """What the user can do where `resize` is missing or fails."""
+        needed = dict.fromkeys(self.size_variables[:1], str(threads))
+        if threads > (most := self.most_threads() or threads) and not (needed := self.to_allow(threads, {})):
+            return f"It can have no more than {most}."
+        return "".join(f"Start the process with {name}={value}." for name, value in needed.items())
+
     def explain_size(self, size: int | None) -> tuple[Source, list[Ignored]]:
-        return sources.explain_size(self.key, size, self.size_at_load() if size else None, self.size_variables)
+        at_load = self.size_at_load() if size else None
+        return sources.explain_size(
+            self.key, size, at_load, self.size_variables, self.most_threads(), self.counts_quota
+        )
 
     def waiting(self) -> Reading:
         return Reading()

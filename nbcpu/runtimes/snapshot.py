@@ -16,7 +16,7 @@ from nbcpu.system.describe import describe_machine
 def take_snapshot() -> ThreadReport:
     system, machine, pid = current_system(), describe_machine(), os.getpid()
     python_names = {thread.native_id: thread.name for thread in threading.enumerate()}
-    threads = []
+    threads, knows_cpus = [], bool(system.idle_times())  # gVisor has no times, and says that all ran on CPU 0
     for thread in system.threads(libraries=True):
         name = python_names.get(thread.tid, thread.name)
         if name.partition("-")[0] == "nbcpu":  # one of our own
@@ -37,7 +37,7 @@ def take_snapshot() -> ThreadReport:
                 user_s=thread.user_s,
                 sys_s=thread.sys_s,
                 affinity=system.affinity(thread.tid if system.per_thread_affinity else pid),
-                last_cpu=thread.cpu,
+                last_cpu=thread.cpu if knows_cpus else None,
                 runtime=runtime,
             )
         )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 from nbcpu.model.settings import Settings
-from nbcpu.runtimes.environment import Changes
+from nbcpu.runtimes.environment import Changes, apply_environment, count_in
 from nbcpu.runtimes.registry import kinds
 from nbcpu.runtimes.runtime import SharedLibrary
 
@@ -30,6 +31,16 @@ def threads_environment(threads: int) -> Changes:
     return dict.fromkeys(names, str(threads))
 
 
+def with_limits_raised(changes: Mapping[str, str | None]) -> Changes:
+    """These changes to this process's environment, and what any runtime needs to accept the size in them."""
+    env, needed = apply_environment(os.environ, changes), {}
+    for kind in kinds():
+        name = next((name for name in kind.size_variables if env.get(name)), "")
+        if name in changes and (threads := count_in(env.get(name))):
+            needed.update(kind.to_allow(threads, env))
+    return {**changes, **{name: value for name, value in needed.items() if name not in changes}}
+
+
 def wait_environment(policy: str) -> Changes:
     chosen = ({"passive": kind.passive, "active": kind.active}.get(policy) for kind in kinds())
     return dict.fromkeys(WAIT_VARIABLES) | dict(filter(None, chosen))
@@ -42,7 +53,7 @@ def crowded_environment(env: Mapping[str, str]) -> Changes:
 
 def environment_for(settings: Settings) -> Changes:
     """What a new process needs changed in its environment, for these settings to hold from its start."""
-    return (
+    return with_limits_raised(
         (threads_environment(settings.threads) if settings.threads else {})
         | (wait_environment(settings.wait) if settings.wait else {})
         | (UNBOUND if settings.affinity else {})

@@ -1,5 +1,6 @@
 """What is derived from the files in `known/`, and that one more file is all that a new runtime needs."""
 
+import os
 import shutil
 
 import pytest
@@ -77,6 +78,7 @@ def test_a_new_runtime_is_one_file(tmp_path):
 def test_settings_reach_every_runtime_that_reads_a_variable():
     sizes = ["OMP", "MKL", "OPENBLAS", "BLIS", "NUMBA", "NUMEXPR", "RAYON"]
     names = [*(f"{name}_NUM_THREADS" for name in sizes), "OPENCV_FOR_THREADS_NUM", "POLARS_MAX_THREADS"]
+    names.append("VECLIB_MAXIMUM_THREADS")
     assert environment_for(Settings(threads=3)) == dict.fromkeys(names, "3")
     passive = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", "OPENBLAS_THREAD_TIMEOUT": "4"}
     assert environment_for(Settings(wait="passive")) == passive | dict.fromkeys(("GOMP_SPINCOUNT", "KMP_LIBRARY"))
@@ -84,6 +86,23 @@ def test_settings_reach_every_runtime_that_reads_a_variable():
     assert environment_for(Settings(affinity="all")) == dict.fromkeys(binding)
     everything = dict.fromkeys(environment_for(Settings(3, "active", "all")), "1")
     assert thread_variables(everything | {"OMP_SECRET": "a", "API_TOKEN_NUM_THREADS": "b"}) == everything
+
+
+@pytest.mark.parametrize(
+    ("settings", "own", "maximum"),
+    [
+        (Settings(threads=64), None, None),
+        (Settings(threads=96), None, "96"),
+        (Settings(threads=96), "200", None),
+        (Settings(threads=16), "8", "16"),
+        (Settings(env={"OMP_NUM_THREADS": "96"}), None, "96"),
+        (Settings(threads=96, env={"NUMEXPR_MAX_THREADS": "4"}), None, "4"),
+        (Settings(wait="passive"), "1", None),
+    ],
+)
+def test_numexpr_s_maximum_is_raised_only_for_a_size_that_it_would_refuse(monkeypatch, settings, own, maximum):
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "2"} | ({"NUMEXPR_MAX_THREADS": own} if own else {}))
+    assert environment_for(settings).get("NUMEXPR_MAX_THREADS") == maximum
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,27 @@ def test_gnu_wait_policy_is_read_from_the_runtime(env, policy, source):
     assert (pool["wait_policy"], pool["sources"]["wait_policy"], pool["ignored"]) == (policy, source, [])
 
 
+def test_a_hybrid_processor_s_defaults_are_passive_and_no_variable_is_blamed():
+    """There libgomp starts with one turn and LLVM's with no block time. Variables that then go give the same state."""
+    code = f"""
+        import ctypes
+        os.environ.update(GOMP_SPINCOUNT="1", KMP_BLOCKTIME="0")
+        ctypes.CDLL("libgomp.so.1"), ctypes.CDLL({library("omp")!r}).omp_get_max_threads()
+        del os.environ["GOMP_SPINCOUNT"], os.environ["KMP_BLOCKTIME"]
+        result = nbcpu.threads().to_dict()["pools"]
+    """
+    gnu, llvm = evaluate(code)
+    for pool in (gnu, llvm):
+        assert (pool["wait_policy"], pool["spin_ms"], pool["ignored"]) == ("passive", 0, [])
+        assert "this processor" in pool["sources"]["wait_policy"]
+
+
+def test_a_late_spin_count_is_not_believed_for_being_a_common_number():
+    code = "import ctypes; ctypes.CDLL('libgomp.so.1'); os.environ['GOMP_SPINCOUNT'] = '1'"
+    pool = pools(code, {"OMP_WAIT_POLICY": "active"})["libgomp"]
+    assert (pool["wait_policy"], [case["reason"] for case in pool["ignored"]]) == ("active", ["late"])
+
+
 @pytest.mark.parametrize(("name", "called"), [("omp", "libomp"), ("iomp5", "libiomp")])
 def test_llvm_and_intel_openmp_are_not_started_by_looking(name, called):
     load = f"import ctypes; runtime = ctypes.CDLL({library(name)!r})"

@@ -9,6 +9,7 @@ import ctypes
 import dataclasses
 import functools
 import os
+import platform
 import re
 import threading
 from collections.abc import Mapping
@@ -24,7 +25,11 @@ from nbcpu.system import current_system
 _SPIN_COUNTS = {"": 300_000, "active": 30_000_000_000, "passive": 0}
 _CROWDED_SPIN_COUNTS = {"": 100, "active": 1000}
 _ENDLESS = 2**64 - 1
-_TURNS_PER_MS = 30_000  # a turn is one `pause`, whose length varies tenfold between processors
+_FEW_TURNS = 1000  # with no more, a worker sleeps almost at once
+# On x86 a turn is one `pause`, whose length varies tenfold between processors. On Arm it is six plain instructions.
+_TURNS_PER_MS = {"aarch64": 1_500_000, "arm64": 1_500_000}.get(platform.machine(), 30_000)
+# From GCC 14 on, the default on a processor with two kinds of cores is one turn. That looks like PASSIVE's none.
+_NO_SPIN = Source(Origin.OTHER, "as it loaded, or the runtime's choice for this processor")
 _BINDINGS = ("none", "true", "primary", "close", "spread")  # omp_proc_bind_t
 
 
@@ -105,17 +110,17 @@ def _spin_count(env: Mapping[str, str]) -> tuple[int, Source]:
 def _waiting(turns: int, source: Source) -> Reading:
     if turns >= _SPIN_COUNTS["active"]:
         return Reading("active", source)
-    return Reading("passive" if turns <= _CROWDED_SPIN_COUNTS["active"] else "default", source, turns / _TURNS_PER_MS)
+    return Reading("passive" if turns <= _FEW_TURNS else "default", source, turns / _TURNS_PER_MS)
 
 
 def _spin_count_among(words: frozenset[int], likely: list[tuple[int, Source]]) -> tuple[int, Source]:
     """No call reports the spin count, so look for each candidate among the library's data.
 
-    Any data may hold a zero or all ones, so those two are believed only when no other is found.
+    Any data may hold a small number or all ones, so those are believed only when no other is found.
     """
-    usual = [(turns, AS_LOADED if policy else DEFAULT) for policy, turns in _SPIN_COUNTS.items()]
+    usual = [(_SPIN_COUNTS[""], DEFAULT), (_SPIN_COUNTS["active"], AS_LOADED), (0, _NO_SPIN)]
     found = [(turns, source) for turns, source in likely + usual if turns in words or not turns]
-    return min(found, key=lambda candidate: (not candidate[0], candidate[0] == _ENDLESS))
+    return min(found, key=lambda candidate: (not candidate[0], not _FEW_TURNS < candidate[0] < _ENDLESS))
 
 
 @functools.cache

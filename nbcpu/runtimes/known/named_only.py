@@ -5,10 +5,6 @@ from __future__ import annotations
 from nbcpu.runtimes.runtime import Runtime
 
 
-class Accelerate(Runtime):
-    library, other_variables = "accelerate", ("VECLIB_MAXIMUM_THREADS",)
-
-
 class Jemalloc(Runtime):
     library, thread_names, survives_fork = "jemalloc", ("jemalloc_bg",), True
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Mapping
 
@@ -60,7 +61,11 @@ class OpenBlas(SharedLibrary):
             self._seen_at_load("openblas_omp_num_threads_env", "omp_num_threads"),
         )
         asked = next(filter(None, seen), None)
-        return asked if asked and asked <= (os.cpu_count() or 1) else None
+        return min(asked, self.most_threads() or asked) if asked and asked <= (os.cpu_count() or 1) else None
+
+    def most_threads(self) -> int | None:
+        match = re.search(r"MAX_THREADS=([0-9]+)", self.text(self._spelt("get_config")))
+        return int(match[1]) if match and self._threading == _PTHREADS else None
 
     def waiting(self) -> Reading:
         if self._threading != _PTHREADS:

@@ -8,7 +8,7 @@ from nbcpu.runtimes.runtime import Imported
 class OpenCv(Imported):
     library, module_name, resize_code = "opencv", "cv2", "cv2.setNumThreads({})"
     files = works_in = r"cv2|libopencv\w*"
-    size_variables = ("OPENCV_FOR_THREADS_NUM",)
+    size_variables, counts_quota = ("OPENCV_FOR_THREADS_NUM",), True
 
     def size(self) -> int | None:
         return int(self.module.getNumThreads())

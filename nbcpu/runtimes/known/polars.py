@@ -10,7 +10,7 @@ class Polars(Imported):
     library = module_name = "polars"
     files = works_in = r"_?polars\w*"
     thread_names, size_variables = ("polars-", "async-executor"), ("POLARS_MAX_THREADS",)
-    sized_at_import = True
+    sized_at_import = counts_quota = True
 
     def size(self) -> int | None:
         has_started = any(thread.name.startswith("polars-") for thread in current_system().threads())

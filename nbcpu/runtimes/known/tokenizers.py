@@ -10,6 +10,7 @@ from nbcpu.system import current_system
 class Tokenizers(Imported):
     library = module_name = files = works_in = "tokenizers"
     size_variables, other_variables = ("RAYON_NUM_THREADS",), ("TOKENIZERS_PARALLELISM",)
+    counts_quota = True
 
     def size(self) -> int | None:
         """No call tells it, so the workers are counted. Those of its asynchronous calls are Tokio's."""

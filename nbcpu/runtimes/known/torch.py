@@ -46,8 +46,7 @@ class TorchInterop(Imported):
     library, module_name, order, thread_names = "torch-interop", "torch", 1, ("PTThreadPool",)
     dormant = True
 
-    @classmethod
-    def how_to_size(cls, threads: int) -> str:
+    def how_to_size(self, threads: int) -> str:
         return f"It can be set once, before its first use: torch.set_num_interop_threads({threads})."
 
     def size(self) -> int | None:
