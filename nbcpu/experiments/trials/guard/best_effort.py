@@ -65,6 +65,7 @@ class BestEffortGuard:
             "os.rename": functools.partial(self._rename, Change.MOVE),
             "os.remove": lambda path, folder: self._change(_resolve(path, folder), Change.REMOVE),
             "os.rmdir": lambda path, folder: self._change(_resolve(path, folder), Change.REMOVE),
+            "_winapi.CopyFile2": lambda _, path, *__: self._write(_resolve(path, follow=True)),  # by shutil.copy2
             "os.truncate": lambda path, _: self._write(_resolve(path, follow=True)),
             **dict.fromkeys(("os.chmod", "os.chown", "os.utime"), alter),
             **dict.fromkeys(("os.setxattr", "os.removexattr", "os.chflags"), lambda path, *_: alter(path, None)),

@@ -17,6 +17,7 @@ import psutil
 from nbcpu.experiments.trials import messages as m
 from nbcpu.experiments.trials.channel import Receiver, Sender
 from nbcpu.system import current_system
+from nbcpu.system.python import python_program
 
 _BOOT = (
     "import sys, json; sys.path[:] = json.loads(sys.argv[1]); "
@@ -34,7 +35,7 @@ class ServerProcess:
     ) -> None:
         stdout, stderr, notes = pipes
         (orders_in, orders_out), (answers_in, answers_out) = os.pipe(), os.pipe()
-        system = current_system()
+        system, (python, variables) = current_system(), python_program()
         numbers, options = system.pass_descriptors((orders_in, answers_out, notes))
         # It inherits this thread's mask. A preloaded OpenMP runtime reads that before any Python runs.
         this = threading.get_native_id() if system.per_thread_affinity else os.getpid()
@@ -42,11 +43,11 @@ class ServerProcess:
         system.set_affinity(this, settings.cpus or before)
         try:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, json.dumps(sys.path), *map(str, numbers)],
+                [python, "-c", _BOOT, json.dumps(sys.path), *map(str, numbers)],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
-                env=settings.env,
+                env={**settings.env, **variables},
                 cwd=os.path.dirname(__file__),  # in the user's folder, a file could shadow a module that we import
                 **options,
             )
