@@ -16,6 +16,7 @@ from nbcpu.notebook.call import Call
 from nbcpu.notebook.cell import UserCell
 from nbcpu.views.html import static_bundle
 from nbcpu.views.layout import Record
+from nbcpu.views.markup import folded
 from nbcpu.views.terminal import Terminal, encodable
 from nbcpu.views.text import plain_text
 
@@ -78,7 +79,9 @@ def publish_live(panel: Panel, still: dict[str, str] | None = None) -> None:
 
 def publish_still(still: dict[str, str], behind: Panel | None) -> None:
     """A live panel hides its still copy. Where the panel is gone, as in a reopened notebook, the copy shows."""
-    if behind:
+    if behind and _in_colab():  # no output can hide another there
+        still = still | {"text/html": folded("A still copy", still["text/html"])}
+    elif behind:
         name = f"nbcpu-still-{uuid.uuid4().hex[:12]}"
         behind.hide(name)
         still = still | {"text/html": f'<div class="{name}">{_HIDE_DEAD_WIDGET % name}{still["text/html"]}</div>'}

@@ -1,6 +1,7 @@
 """The magics and the widgets beside Colab's old IPython, ipykernel and ipywidgets. `make test` builds that Python."""
 
 import os
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -26,8 +27,9 @@ def test_the_magics_await_fail_and_rerun(tmp_path):
         awaited = kernel.run("%%cpuprofile\nx = await asyncio.sleep(0.1, 41)\nx + 1")
         assert (awaited.results, awaited.stderr, "wall time" in kernel.view(awaited).html) == (["42"], "", True)
         assert kernel.run("%%cpuprofile --quiet\nx;").results == []
-        failed = kernel.run("%%cpuprofile\n1 / 0", check=False)
-        assert (failed.reply["ename"], "nbcpu/" in failed.traceback) == ("ZeroDivisionError", False)
+        failed = [kernel.run(f"{magic}(lambda: 1 / 0)()", check=False) for magic in ("%%cpuprofile\n", "")]
+        profiled, plain = (re.sub(r"\d+\.py in .*", "", run.traceback) for run in failed)
+        assert (profiled, failed[0].reply["ename"]) == (plain, "ZeroDivisionError")
         assert kernel.run("%%cpuprofile --fresh --quiet\n!echo {x}").stdout.split() == ["41"]
 
 
