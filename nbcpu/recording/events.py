@@ -141,7 +141,7 @@ class Usage:
 
     key: int
     spans: list[Span]
-    measured: bool = False  # whether perf told spin from work
+    measured: bool = False  # whether perf or stops told spin from work
     wait_s: float = 0.0  # in a run queue
     gpu_wait_s: float = 0.0
     page_faults: int = 0

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
-from nbcpu.system.process import Memory, ProcessFinder, Ring, ThreadInfo, Throttling, Visibility
+from nbcpu.system.process import Memory, ProcessFinder, RefusedError, Ring, Stopper, ThreadInfo, Throttling, Visibility
 
 if TYPE_CHECKING:
     from nbcpu.system.write_guard import Policy, WriteGuard
@@ -107,15 +107,22 @@ class System(abc.ABC):
         return None
 
     def open_ring(self, tid: int, period_s: float) -> Ring:
-        """Raises OSError, whose text tells the user why not, and what would allow it."""
-        raise OSError("this system has no perf")
+        """Raises RefusedError."""
+        raise RefusedError("this system has no perf")
+
+    def open_stopper(self) -> Stopper:
+        """Raises RefusedError."""
+        raise RefusedError("this system cannot stop a thread")
 
     def most_rings(self) -> int:
         """How many may be open at once, leaving the user room for their own."""
         return 0
 
     def let_read_memory(self, pid: int) -> None:
-        """Let that process read this one's memory, in place of any other that was allowed to."""
+        """Let that process read this one and stop its threads, in place of any other that was allowed to.
+
+        While it lives, that also holds for the children that this one forks, or starts through `multiprocessing`.
+        """
         return
 
     def prompt_wakeups(self) -> contextlib.AbstractContextManager[None]:

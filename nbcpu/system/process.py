@@ -1,6 +1,6 @@
 """The part of the system interface that reads a workload's processes while they run. Runs in any process.
 
-These readers only read: none writes to a process, stops it or signals it. Unless a docstring says otherwise,
+But for `Stopper`, these only read: none writes to a process, stops it or signals it. Unless a docstring says otherwise,
 none raises, since a process or thread may end at any moment.
 """
 
@@ -12,6 +12,14 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, NamedTuple
 
 ReadMemory = Callable[[int, int], bytes]  # takes a size and an address; raises OSError or OverflowError
+
+
+class RefusedError(OSError):
+    """A way of measuring is closed. The text says why, and `remedy` is the one step that would open it, if any."""
+
+    def __init__(self, reason: str, remedy: str = "", *, lasting: bool = True) -> None:
+        super().__init__(reason)
+        self.remedy, self.lasting = remedy, lasting
 
 
 class Visibility(NamedTuple):
@@ -93,6 +101,30 @@ class Ring(abc.ABC):
     @abc.abstractmethod
     def drain(self) -> AddressSamples:
         """The samples since the last call."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Place(NamedTuple):
+    """Where a thread was stopped."""
+
+    address: int
+    in_system_call: bool
+
+
+class Stopper(abc.ABC):
+    """Stops a thread for a moment, to read its instruction pointer. Use it from one thread.
+
+    It is only for threads that compute: a stop can cut a transfer short, if the thread begins its first just then.
+    """
+
+    @abc.abstractmethod
+    def place_of(self, pid: int, tid: int) -> Place | None:
+        """None unless it is running. Waits while it has no CPU. After a `lasting` RefusedError, leave it alone."""
+
+    @abc.abstractmethod
+    def forget(self, tid: int) -> None: ...
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -16,6 +16,7 @@ from nbcpu.system.process import (
     ProcessFinder,
     ProcessReader,
     ProcessStatus,
+    RefusedError,
     RunTimes,
     ThreadInfo,
     ThreadReader,
@@ -101,7 +102,7 @@ class Simulation(PortableSystem):
 
     def open_ring(self, tid, period_s):
         if not self.perf:
-            raise OSError("it is simulated")
+            raise RefusedError("it is simulated")
         self.periods.append(period_s)
         return types.SimpleNamespace(
             period_s=period_s, drain=lambda: AddressSamples([], [], [], period_s), close=lambda: None

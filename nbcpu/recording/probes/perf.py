@@ -23,7 +23,7 @@ Mix = Counter[tuple[str, bool]]  # samples by library, and whether they waited
 
 
 class PerfProbe:
-    """Raises OSError where perf is denied."""
+    """Raises RefusedError where perf is denied."""
 
     def __init__(self, system: System, target: Target) -> None:
         self.rings = Rings(system, target)

@@ -25,7 +25,7 @@ _AFFORDABLE_SWITCHES, _LONGEST_PAUSE_S = 600, 5.0
 
 
 class Rings:
-    """Raises OSError where perf is denied."""
+    """Raises RefusedError where perf is denied."""
 
     def __init__(self, system: System, target: Target) -> None:
         # Tries perf, and keeps Linux's hooks for it on, which take milliseconds to turn on.

@@ -1,4 +1,4 @@
-"""Estimate spin where perf is denied. Runs in the sampler.
+"""Estimate spin in the threads that neither perf nor stops can sample. Runs in the sampler.
 
 Both rules err towards work, so that they raise no false alarm. In some runtimes a worker's outermost frame is either
 in the work that it was handed, called through a pointer, or in a barrier, called directly; its stack shows which.

@@ -16,10 +16,11 @@ from nbcpu.recording.probes.load import LoadProbe, place_on_cpus
 from nbcpu.recording.probes.perf import PerfProbe
 from nbcpu.recording.probes.sleep import SleepProbe
 from nbcpu.recording.probes.spin_estimate import SpinEstimator
+from nbcpu.recording.probes.stops import StopProbe
 from nbcpu.recording.probes.totals import TotalsProbe
 from nbcpu.recording.probes.tree import Tree
 from nbcpu.system import System
-from nbcpu.system.process import Ring
+from nbcpu.system.process import RefusedError, Ring
 
 
 class Workload:
@@ -28,10 +29,11 @@ class Workload:
     def __init__(self, system: System, target: Target, hidden: Collection[int], emit: Callable[[Event], None]) -> None:
         self._system, self.target, self._emit, self._visibility = system, target, emit, system.visibility()
         self._perf: PerfProbe | None = None
+        self._stops: StopProbe | None = None
         try:
             self._perf = PerfProbe(system, target)
-        except OSError as error:
-            emit(Limited(Limit.NO_PERF, str(error)))
+        except RefusedError as no_perf:
+            self._do_without_perf(no_perf)
         self.source = "perf" if self._perf else "procfs" if self._visibility.threads else "psutil"
         # No ring may overflow within a window.
         self.longest_window_s = 0.8 * Ring.capacity * self._perf.rings.fine_s if self._perf else math.inf
@@ -52,6 +54,7 @@ class Workload:
         self._totals = TotalsProbe(self._system, self.target.pid, tree)
         self._load.read()
         tree.set_baseline()
+        self._choose_workers()
         if self._perf:
             self._perf.collect()
         self._start = tree.read_at
@@ -74,7 +77,17 @@ class Workload:
         """Read the busy threads' counters, to place their time within the window."""
         self._tree.read(Depth.POLL)
         if self._perf is None:
-            self._estimator.sample([thread for thread in self._tree.threads() if thread.busy and thread.info.running])
+            running = [thread for thread in self._tree.threads() if thread.busy and thread.info.running]
+            self._estimator.sample([thread for thread in running if not (self._stops and self._stops.knows(thread))])
+
+    @property
+    def has_stops(self) -> bool:
+        return self._stops is not None
+
+    def stop_workers(self) -> None:
+        """Where perf is closed, see whether they spin. Call it first after a wake-up, which makes a team wait."""
+        if self._stops:
+            self._stops.sample()
 
     @property
     def needs_polls(self) -> bool:
@@ -101,6 +114,7 @@ class Workload:
             self._emit(used)
         self._totals.note_memory()
         tree.next_window()
+        self._choose_workers()
         return window
 
     def plan_perf(self, window: Window, *, full: bool, spinning: bool) -> None:
@@ -136,6 +150,17 @@ class Workload:
         self._tree.close()
         if self._perf:
             self._perf.rings.close()
+        if self._stops:
+            self._stops.close()
+
+    def _do_without_perf(self, no_perf: RefusedError) -> None:
+        try:
+            self._stops = StopProbe(self._system, self.target, self._emit)
+            self._emit(Limited(Limit.WORKERS_ONLY, str(no_perf), no_perf.remedy))
+        except RefusedError as no_stops:
+            self._emit(Limited(Limit.NO_PERF, str(no_perf), no_perf.remedy))
+            if self._visibility.threads:
+                self._emit(Limited(Limit.NO_STOPS, str(no_stops), no_stops.remedy))
 
     def _add_thread(self, thread: TrackedThread) -> None:
         self._read_mask(thread)
@@ -150,17 +175,27 @@ class Workload:
     def _discover(self) -> None:
         self._tree.discover()
         self._identity.identify_new()
+        self._choose_workers()
+
+    def _choose_workers(self) -> None:
+        if self._stops:
+            self._stops.choose(self._tree.threads())
 
     def _usages(self, start: float, end: float, last: bool, busy_s: dict[int, float], gpu_share: float) -> list[Usage]:
         perf, allowed = self._perf, self.target.machine.allowed
         unlisted = self._exited.settle(self._tree.processes.values(), start, last)
         usages, unsampled, masks = [], [], {UNLISTED: allowed}
+        if self._stops:
+            self._stops.close_window()
         for thread in (thread for thread in self._tree.threads() if thread.window_s):
             if thread.ended is None and (thread.busy or last):
                 self._read_mask(thread)
             masks[thread.key] = thread.mask or allowed
             if perf and perf.rings.covers(thread):
                 usages.append(perf.usage(thread, start, end, gpu_share))
+                continue
+            if self._stops and self._stops.knows(thread):
+                usages.append(self._stops.usage(thread))
                 continue
             unsampled.append(thread)
             if perf and thread.ended is None and thread.window_s > perf.rings.fine_s:
@@ -181,3 +216,5 @@ class Workload:
                 self._estimator.forget(thread)
                 if self._perf:
                     self._perf.forget(thread)
+                if self._stops:
+                    self._stops.forget(thread)

@@ -44,6 +44,7 @@ class Session:
         self._window_budget = budget_of(budget.WINDOWS._replace(longest_s=longest_s))
         self._poll_budget = budget_of(budget.COUNTERS._replace(shortest_s=interval_s / 2))
         self._birth_budget, self._library_budget = budget_of(budget.BIRTHS), budget_of(budget.LIBRARIES)
+        self._stop_budget = budget_of(budget.STOPS)
         self._choose_jobs()
         self._spent_s = time.thread_time()  # when samples were last planned, plus what other jobs took since
 
@@ -51,6 +52,8 @@ class Session:
         """Do whatever is due. The other jobs share the samples' wake-ups, whose cost the samples bear."""
         now, planned = clock(), self._planned
         if now >= planned[-1]:
+            if self._workload.has_stops and now >= self._stop_budget.due:
+                self._run(self._stop_budget, self._workload.stop_workers, now)
             if self._stack is None:
                 self._workload.poll()
             self._samples.append((now, (self._stack and self._stack.sample()) or self.suspended_at))
@@ -61,11 +64,7 @@ class Session:
                 self._plan_samples(now)
         for job_budget, job in self._jobs:
             if now >= job_budget.due:
-                before_s = time.thread_time()
-                job()
-                cost_s = time.thread_time() - before_s
-                job_budget.charge(now, cost_s, self._load)
-                self._spent_s += cost_s
+                self._run(job_budget, job, now)
         self.wake_at = min(self._planned[-1], self._window_budget.due + _WINDOW_DELAY_S)
 
     def add_stack(self, stack: StackSample) -> None:
@@ -82,9 +81,17 @@ class Session:
         (step_s, longest_s), give_up = _TAIL_STEPS_S, False
         latest = self._ended + LONGEST_TAIL_S - step_s
         while not give_up and self._workload.pools_busy() and (left_s := latest - clock()) > 0:
+            self._workload.stop_workers()
             give_up = wait(min(step_s, left_s))
             self._workload.close_window()
             step_s = min(2 * step_s, longest_s)
+
+    def _run(self, job_budget: Budget, job: Callable[[], None], now: float) -> None:
+        before_s = time.thread_time()
+        job()
+        cost_s = time.thread_time() - before_s
+        job_budget.charge(now, cost_s, self._load)
+        self._spent_s += cost_s
 
     def _plan_samples(self, now: float) -> None:
         before_s, self._spent_s = self._spent_s, time.thread_time()

@@ -10,7 +10,7 @@ import time
 
 from nbcpu.system.linux import procfs
 from nbcpu.system.linux.syscalls import last_error, libc, syscall
-from nbcpu.system.process import AddressSamples, Ring
+from nbcpu.system.process import AddressSamples, RefusedError, Ring
 
 _SOFTWARE, _TASK_CLOCK = 1, 1
 _SAMPLE_IP_TIME_CPU = 1 | 4 | 128
@@ -89,10 +89,12 @@ def most_rings() -> int:
     return min((shared + (own if 0 <= own < 2**23 else 2**23)) // 2 // _RING_BYTES, 1024)
 
 
-def how_to_allow(error: OSError) -> str:
+def refusal(error: OSError) -> RefusedError:
     level = procfs.read_text("/proc/sys/kernel/perf_event_paranoid")
     if level.isdigit() and int(level) > 2:
-        return f"kernel.perf_event_paranoid is {level}; `sudo sysctl kernel.perf_event_paranoid=2` allows it"
+        command = "`sudo sysctl kernel.perf_event_paranoid=2`"
+        return RefusedError(f"kernel.perf_event_paranoid is {level}; {command} allows it", f"run {command}")
     if isinstance(error, PermissionError):
-        return "perf_event_open was denied; in Docker, `--cap-add PERFMON` allows it"
-    return f"perf_event_open is not available here ({error.strerror or error})"
+        reason = "perf_event_open was denied; in Docker, `--cap-add PERFMON` allows it"
+        return RefusedError(reason, "start the container with `--cap-add PERFMON`")
+    return RefusedError(f"perf_event_open is not available here ({error.strerror or error})")

@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Cpu
 from nbcpu.system.interface import CpuQuota
-from nbcpu.system.linux import cgroup, elf, perf, procfs, syscalls, topology
+from nbcpu.system.linux import cgroup, elf, perf, procfs, syscalls, topology, yama
 from nbcpu.system.linux.memory import AddressSpace, read_mappings
 from nbcpu.system.linux.process import ProcFinder, ProcThread
+from nbcpu.system.linux.stops import PtraceStopper
 from nbcpu.system.portable.system import PortableSystem
-from nbcpu.system.process import Memory, ProcessFinder, Ring, ThreadInfo, Throttling, Visibility
+from nbcpu.system.process import Memory, ProcessFinder, RefusedError, Ring, Stopper, ThreadInfo, Throttling, Visibility
 
 if TYPE_CHECKING:
     from nbcpu.system.write_guard import Policy, WriteGuard
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SI_KERNEL = 0x80  # the `si_code` of a terminal's signals
 
 
@@ -94,7 +95,7 @@ class LinuxSystem(PortableSystem):
 
 
 class ProcfsSystem(LinuxSystem):
-    """Linux, measured through /proc and, if `source` is "perf" and Linux allows it, through perf."""
+    """Linux, measured through /proc and, if `source` is "perf" and Linux allows it, through perf or stops."""
 
     names_threads = can_fork = True
 
@@ -133,17 +134,22 @@ class ProcfsSystem(LinuxSystem):
 
     def open_ring(self, tid: int, period_s: float) -> Ring:
         if self.source != "perf":
-            raise OSError("NBCPU_SOURCES turns perf off")
+            raise RefusedError("NBCPU_SOURCES turns perf off", "unset `NBCPU_SOURCES`")
         try:
             return perf.PerfRing(tid, period_s)
         except OSError as error:
-            raise OSError(perf.how_to_allow(error)) from None
+            raise perf.refusal(error) from None
+
+    def open_stopper(self) -> Stopper:
+        if self.source != "perf":
+            raise RefusedError("NBCPU_SOURCES turns stops off", "unset `NBCPU_SOURCES`")
+        return PtraceStopper()
 
     def most_rings(self) -> int:
         return perf.most_rings()
 
     def let_read_memory(self, pid: int) -> None:
-        syscalls.prctl(_PR_SET_PTRACER, pid)  # for Yama; without it the call fails, and is not needed
+        yama.allow(pid)
 
     def path_for_other_processes(self, descriptor: int) -> str | None:
         return f"{_folder(None)}/fd/{descriptor}"

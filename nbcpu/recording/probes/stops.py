@@ -1,0 +1,121 @@
+"""Split a pool's user time into work and spin by stopping its workers, where perf is closed. Runs in the sampler.
+
+Only the workers of fork-join pools are stopped, since they are there to compute. Any other thread, and Python's above
+all, may begin to write to a pipe at that moment, and a stop would cut that short. A pool's workers behave alike and
+each has few samples, so they share them.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from nbcpu.recording.events import Event, Limit, Limited, Target, Usage, clock
+from nbcpu.recording.probes.addresses import Code, CodeCache
+from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
+from nbcpu.recording.probes.placement import spans_from_steps
+from nbcpu.runtimes.traits import is_fork_join
+from nbcpu.system import System
+from nbcpu.system.process import Place, RefusedError
+
+_MOST_TRIES = 4  # to find a running worker, in one pool
+_MOST_POOLS = 4  # at one sample
+_NEIGHBOURS = 16  # earlier samples, any of which can show that a pool's neutral code waits
+_MOST_ADDRESSES = 20_000  # that are remembered for a pool
+_WAITING_SHARE = 0.2  # of the sampler's time, for workers that must get a CPU before they can stop
+_RETRY_S = 1.0
+
+Item = TypeVar("Item")
+
+
+class _Pool:
+    def __init__(self, process: TrackedProcess) -> None:
+        self.process = process
+        self.workers: list[TrackedThread] = []
+        self.places: list[Place] = []  # in this window
+        self.spin_share: float | None = None  # of user time, in the last window that had samples
+        self.closed_until = 0.0
+        self._codes = CodeCache(process.reader.memory)
+        self._waited: deque[bool] = deque(maxlen=_NEIGHBOURS)
+
+    def close_window(self) -> None:
+        places, self.places, self._codes.may_refresh = self.places, [], True
+        codes = self._codes.at([place.address for place in places], _MOST_ADDRESSES)
+        waited = any(self._waited) or any(code.waiting for code in codes)
+        self._waited.extend(code.waiting for code in codes)
+        user = [code for code, place in zip(codes, places, strict=True) if not place.in_system_call]
+        # A pool that waits by sched_yield may be found nowhere else.
+        if judged := user or [code for code in codes if code.waiting]:
+            self.spin_share = sum(_waits(code, waited) for code in judged) / len(judged)
+
+
+class StopProbe:
+    """Raises RefusedError where no thread may be stopped."""
+
+    def __init__(self, system: System, target: Target, emit: Callable[[Event], None]) -> None:
+        if target.kind == "process":
+            raise RefusedError("nbcpu only reads a process that it did not start", "start the program with `nbcpu run`")
+        self._stopper, self._emit = system.open_stopper(), emit
+        self._pools: dict[tuple[TrackedProcess, str | None], _Pool] = {}
+        self._random, self._due = random.Random(), 0.0
+
+    def choose(self, threads: Iterable[TrackedThread]) -> None:
+        """Call it when threads have come, gone or found their owners."""
+        for pool in self._pools.values():
+            pool.workers = []
+        for thread in threads:
+            if is_fork_join(thread.owner):
+                if (key := (thread.process, thread.runtime)) not in self._pools:
+                    self._pools[key] = _Pool(thread.process)
+                self._pools[key].workers.append(thread)
+        self._pools = {key: pool for key, pool in self._pools.items() if not pool.process.ended}
+
+    def sample(self) -> None:
+        """Stop one running worker of each pool: the others would by then be waiting for it."""
+        if (now := clock()) < self._due:
+            return
+        pools = [pool for pool in self._pools.values() if pool.process.active and pool.closed_until < now]
+        for pool in self._some(pools, _MOST_POOLS):
+            try:
+                self._sample(pool)
+            except RefusedError as error:
+                pool.closed_until, pool.spin_share = float("inf") if error.lasting else now + _RETRY_S, None
+                self._emit(Limited(Limit.NO_STOPS, str(error), error.remedy))
+        self._due = now + (clock() - now) / _WAITING_SHARE
+
+    def close_window(self) -> None:
+        for pool in self._pools.values():
+            if pool.places:
+                pool.close_window()
+
+    def knows(self, thread: TrackedThread) -> bool:
+        pool = self._pools.get((thread.process, thread.runtime))
+        return pool is not None and pool.spin_share is not None and is_fork_join(thread.owner)
+
+    def usage(self, thread: TrackedThread) -> Usage:
+        """Of a thread that it `knows`."""
+        share = self._pools[thread.process, thread.runtime].spin_share or 0.0
+        spans = spans_from_steps(thread.steps, share * (thread.window_s - thread.system_s), thread.system_s)
+        return Usage(thread.key, spans, True, thread.wait_s, page_faults=thread.page_faults, switches=thread.switches)
+
+    def forget(self, thread: TrackedThread) -> None:
+        self._stopper.forget(thread.tid)
+
+    def close(self) -> None:
+        self._stopper.close()
+
+    def _sample(self, pool: _Pool) -> None:
+        workers = [thread for thread in pool.workers if thread.active] or pool.workers
+        for thread in self._some(workers, _MOST_TRIES):
+            if thread.ended is None and (place := self._stopper.place_of(pool.process.pid, thread.tid)):
+                pool.places.append(place)
+                return
+
+    def _some(self, items: list[Item], most: int) -> list[Item]:
+        return self._random.sample(items, min(most, len(items))) if len(items) > 1 else items
+
+
+def _waits(code: Code, beside_waiting: bool) -> bool:
+    return code.waiting or (code.neutral and beside_waiting)
