@@ -7,7 +7,9 @@ each has few samples, so they share them.
 
 from __future__ import annotations
 
+import math
 import random
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
@@ -40,6 +42,9 @@ class _Pool:
         self._codes = CodeCache(process.reader.memory)
         self._waited: deque[bool] = deque(maxlen=_NEIGHBOURS)
 
+    def active_workers(self) -> list[TrackedThread]:
+        return [thread for thread in self.workers if thread.active]
+
     def close_window(self) -> None:
         places, self.places, self._codes.may_refresh = self.places, [], True
         codes = self._codes.at([place.address for place in places], _MOST_ADDRESSES)
@@ -60,6 +65,10 @@ class StopProbe:
         self._stopper, self._emit = system.open_stopper(), emit
         self._pools: dict[tuple[TrackedProcess, str | None], _Pool] = {}
         self._random, self._due = random.Random(), 0.0
+        self._next: tuple[_Pool, list[TrackedThread]] | None = None
+        self._system, self._own_tid = system, threading.get_native_id()
+        self._own_cpus = system.affinity(self._own_tid)
+        self._cpu: int | None = None  # to which the sampler is pinned
 
     def choose(self, threads: Iterable[TrackedThread]) -> None:
         """Call it when threads have come, gone or found their owners."""
@@ -72,18 +81,23 @@ class StopProbe:
                 self._pools[key].workers.append(thread)
         self._pools = {key: pool for key, pool in self._pools.items() if not pool.process.ended}
 
-    def sample(self) -> None:
-        """Stop one running worker of each pool: the others would by then be waiting for it."""
+    def sample(self, crowded: bool) -> None:
+        """Stop one running worker of each pool. `crowded` says that the sampler will find no CPU free.
+
+        It then displaces a thread whenever it wakes, and the rest of that team soon spin for that reason alone. Only
+        the displaced one is still where it was. So the sampler picks one worker ahead, and sleeps on that one's CPU.
+        """
         if (now := clock()) < self._due:
             return
+        if self._next:
+            self._stop_one(*self._next, now)
         pools = [pool for pool in self._pools.values() if pool.process.active and pool.closed_until < now]
-        for pool in self._some(pools, _MOST_POOLS):
-            try:
-                self._sample(pool)
-            except RefusedError as error:
-                pool.closed_until, pool.spin_share = float("inf") if error.lasting else now + _RETRY_S, None
-                self._emit(Limited(Limit.NO_STOPS, str(error), error.remedy))
+        for pool in () if self._next else self._some(pools, _MOST_POOLS):
+            self._stop_one(pool, self._some(pool.active_workers() or pool.workers, _MOST_TRIES), now)
         self._due = now + (clock() - now) / _WAITING_SHARE
+        choices = [(pool, [thread]) for pool in pools for thread in pool.active_workers()] if crowded else []
+        self._next = self._random.choice(choices) if choices else None
+        self._sleep_on(self._next[1][0].info.cpu if self._next else None)
 
     def close_window(self) -> None:
         for pool in self._pools.values():
@@ -104,14 +118,24 @@ class StopProbe:
         self._stopper.forget(thread.tid)
 
     def close(self) -> None:
+        self._sleep_on(None)
         self._stopper.close()
 
-    def _sample(self, pool: _Pool) -> None:
-        workers = [thread for thread in pool.workers if thread.active] or pool.workers
-        for thread in self._some(workers, _MOST_TRIES):
-            if thread.ended is None and (place := self._stopper.place_of(pool.process.pid, thread.tid)):
-                pool.places.append(place)
-                return
+    def _stop_one(self, pool: _Pool, workers: list[TrackedThread], now: float) -> None:
+        """The first that is running."""
+        try:
+            for thread in workers:
+                if thread.ended is None and (place := self._stopper.place_of(pool.process.pid, thread.tid)):
+                    pool.places.append(place)
+                    return
+        except RefusedError as error:
+            pool.closed_until, pool.spin_share = math.inf if error.lasting else now + _RETRY_S, None
+            self._emit(Limited(Limit.NO_STOPS, str(error), error.remedy))
+
+    def _sleep_on(self, cpu: int | None) -> None:
+        if cpu != self._cpu and self._own_cpus:
+            self._cpu = cpu
+            self._system.set_affinity(self._own_tid, self._own_cpus if cpu is None else [cpu])
 
     def _some(self, items: list[Item], most: int) -> list[Item]:
         return self._random.sample(items, min(most, len(items))) if len(items) > 1 else items

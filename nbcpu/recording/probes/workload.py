@@ -84,10 +84,10 @@ class Workload:
     def has_stops(self) -> bool:
         return self._stops is not None
 
-    def stop_workers(self) -> None:
+    def stop_workers(self, *, crowded: bool) -> None:
         """Where perf is closed, see whether they spin. Call it first after a wake-up, which makes a team wait."""
         if self._stops:
-            self._stops.sample()
+            self._stops.sample(crowded)
 
     @property
     def needs_polls(self) -> bool:

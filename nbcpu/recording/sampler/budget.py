@@ -52,9 +52,13 @@ def load_of(window: Window, cpus: int) -> Load:
     workers_share = 1 - 1 / max(cores, 2)
     if spin_s > min(2 * workers_share * _MOSTLY_SPIN_OF_TWO, _MOSTLY_SPIN_OF_MANY) * sum(busy):
         return Load.SPINNING
-    # A full team that pauses at times also leaves no CPU free for most of the time.
-    busy_threads = sum(seconds > window.length_s / 2 for seconds in busy)
-    return Load.FULL if max(cores, busy_threads) > cpus - max(0.5, cpus / 16) else Load.SPARE
+    return Load.FULL if is_crowded(window, cpus) else Load.SPARE
+
+
+def is_crowded(window: Window, cpus: int) -> bool:
+    """Whether the workload left no CPU free. A full team that pauses at times leaves none for most of the time."""
+    shares = [sum(usage.amounts) / window.length_s for usage in window.usages]
+    return max(sum(shares), sum(share > 0.5 for share in shares)) > cpus - max(0.5, cpus / 16)
 
 
 def _share(allowance: Allowance, interval_s: float, load: Load) -> float:

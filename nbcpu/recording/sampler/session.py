@@ -29,6 +29,7 @@ class Session:
         self.suspended_at: StackSample | None = None
         self._cpus, interval_s = len(workload.target.machine.allowed), workload.target.interval_s
         self._load, self._cores = Load.SPARE, 0.0  # of the last window
+        self._crowded = True  # until a window shows otherwise
         self._checked = 0.0, 0.0  # when, and the workload's CPU time by then
         self.wake_at = self._ended = started = workload.begin()
         self._samples: list[tuple[float, StackSample | None]] = []  # passed on in one go, which is cheaper
@@ -53,7 +54,7 @@ class Session:
         now, planned = clock(), self._planned
         if now >= planned[-1]:
             if self._workload.has_stops and now >= self._stop_budget.due:
-                self._run(self._stop_budget, self._workload.stop_workers, now)
+                self._run(self._stop_budget, self._stop_workers, now)
             if self._stack is None:
                 self._workload.poll()
             self._samples.append((now, (self._stack and self._stack.sample()) or self.suspended_at))
@@ -81,7 +82,7 @@ class Session:
         (step_s, longest_s), give_up = _TAIL_STEPS_S, False
         latest = self._ended + LONGEST_TAIL_S - step_s
         while not give_up and self._workload.pools_busy() and (left_s := latest - clock()) > 0:
-            self._workload.stop_workers()
+            self._workload.stop_workers(crowded=False)
             give_up = wait(min(step_s, left_s))
             self._workload.close_window()
             step_s = min(2 * step_s, longest_s)
@@ -119,6 +120,9 @@ class Session:
             self._jobs.append((self._library_budget, self._guess_library))
         self._jobs.append((self._window_budget, self._close_window))
 
+    def _stop_workers(self) -> None:
+        self._workload.stop_workers(crowded=self._crowded)
+
     def _guess_library(self) -> None:
         if self._stack and (library := self._stack.library()):
             self._emit(LibrarySeen(library))
@@ -131,7 +135,7 @@ class Session:
     def _close_window(self) -> None:
         self._emit_samples()
         window = self._workload.close_window()
-        self._load = budget.load_of(window, self._cpus)
+        self._load, self._crowded = budget.load_of(window, self._cpus), budget.is_crowded(window, self._cpus)
         self._workload.plan_perf(window, full=self._load is Load.FULL, spinning=self._load is Load.SPINNING)
         self._cores = sum(sum(usage.amounts) for usage in window.usages) / window.length_s
         self._checked = window.end, self._workload.cpu_time()

@@ -1,12 +1,13 @@
 """Read a running thread's instruction pointer by stopping it for a moment. Runs in the sampler. See ptrace(2).
 
 A thread is traced only for the length of one stop, and with no options, so Linux lets it go if this process dies.
-To a system call, a stop looks like a signal: a few calls then fail, and a transfer may end early. So a thread that shows
-any sign of making such calls is left alone for good.
+To a system call, a stop looks like a signal: a few calls then fail, and a transfer may end early. So a thread that
+shows any sign of making such calls is left alone for good.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -99,49 +100,44 @@ class PtraceStopper(Stopper):
         return _state(main) != b"t"  # a debugger takes the main thread first, and must find the others free
 
     def _stop(self, pid: int, tid: int) -> Place | None:
-        if self._ptrace(_SEIZE, tid, 0, 0):
-            if ctypes.get_errno() == errno.ESRCH:
-                return None
-            raise _why_refused(pid, tid)
-        registers = self._registers
+        registers, held = self._registers, None
         try:
-            self._ptrace(_INTERRUPT, tid, 0, 0)
-            held = _wait()
+            if self._ptrace(_SEIZE, tid, 0, 0):
+                if ctypes.get_errno() == errno.ESRCH:
+                    return None
+                raise _why_refused(pid, tid)
+            held = self._hold(tid)
             if held is None or self._ptrace(_GET_REGISTERS, held, 0, ctypes.addressof(registers)):
                 return None
             call = registers[_CALL]
             if call not in (-1, _CLOSE) and registers[_RESULT] == -errno.EINTR:
                 self._ptrace(_SET_REGISTER, held, 8 * _RESULT, _RESTART_UNLESS_HANDLED)
         finally:
-            self._release(tid)
+            held = held or self._hold(tid)
+            while held and not self._let_go(held):  # it has been killed, and its process cannot end until we wait
+                held = self._hold(tid)
         if call not in _HARMLESS_CALLS:
             raise RefusedError(_IN_CALLS)
         return Place(registers[_POINTER], call != -1)
 
-    def _release(self, tid: int) -> None:
-        """With the signal that it stopped for, if one came first. One that is killed meanwhile has to be waited for."""
-        self._ptrace(_INTERRUPT, tid, 0, 0)  # in case an exception came before the first
-        while (held := _wait()) is not None:
-            self._ptrace(_GET_SIGNAL, held, 0, ctypes.addressof(self._signal))
-            number, _, code = self._signal[:3]
-            if not self._ptrace(_DETACH, held, 0, 0 if code >> 8 == _EVENT_STOP else number):
-                return
+    def _hold(self, tid: int) -> int | None:
+        """The traced thread's id, which an exec changes, once it has stopped. None if it has ended.
 
+        The stop is left unclaimed, so that Linux still delivers its signal if this process dies.
+        """
+        self._ptrace(_INTERRUPT, tid, 0, 0)
+        with contextlib.suppress(ChildProcessError):
+            while event := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _TRACED_ONLY):
+                # The event's own code is no guide: gVisor gives a stop that of a death.
+                if not self._ptrace(_GET_SIGNAL, event.si_pid, 0, ctypes.addressof(self._signal)):
+                    return event.si_pid
+                os.waitid(os.P_PID, event.si_pid, os.WEXITED | os.WNOHANG | _TRACED_ONLY)
+        return None
 
-def _wait() -> int | None:
-    """The traced thread's id, once it has stopped; an exec changes that id. None if it has ended.
-
-    The stop is left unclaimed, so that Linux still delivers its signal if this process dies.
-    """
-    try:
-        event = os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WEXITED | os.WNOWAIT | _TRACED_ONLY)
-        assert event is not None
-        if event.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED):
-            return event.si_pid
-        os.waitid(os.P_PID, event.si_pid, os.WEXITED | _TRACED_ONLY)
-    except ChildProcessError:
-        pass
-    return None
+    def _let_go(self, tid: int) -> bool:
+        """With the signal that it stopped for, if one came before our interrupt."""
+        number, _, code = self._signal[:3]
+        return not self._ptrace(_DETACH, tid, 0, 0 if code >> 8 == _EVENT_STOP else number)
 
 
 def _state(stat: ProcFile) -> bytes:
