@@ -70,6 +70,8 @@ def start_server(workload: str, profiler: str, folder: str) -> subprocess.Popen[
     command = [sys.executable, os.path.abspath(__file__), *arguments]
     if profiler == "scalene":
         command = [sys.executable, "-m", "scalene", "run", "--cpu-only", "--off", command[1], "---", *arguments]
+    if profiler == "nbcpu-stops":
+        command = [sys.executable, str(Path(__file__).resolve().parents[1] / "tests/no_perf.py"), *command]
     env = os.environ | STEADY_HEAP | {"NBCPU_SOURCES": "procfs" if profiler == "nbcpu-procfs" else "perf"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes)

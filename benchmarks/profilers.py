@@ -124,6 +124,7 @@ PROFILERS = {
     "nothing": nothing,
     "burner": with_burner,
     "nbcpu": with_nbcpu,
+    "nbcpu-stops": with_nbcpu,
     "nbcpu-procfs": with_nbcpu,
     "pyinstrument": with_pyinstrument,
     "py-spy": with_py_spy,
@@ -131,4 +132,4 @@ PROFILERS = {
     "torch.profiler": with_torch_profiler,
     "psutil-thread": with_psutil_thread,
 }
-RIVALS = list(PROFILERS)[4:]
+RIVALS = list(PROFILERS)[5:]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import no_perf
 from tests.kernel import without_thread_variables
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -31,6 +32,14 @@ def os_account():
     usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 """
+
+
+def using(source):
+    """Code that chooses it for the next profiles. "stops" has Linux refuse perf, which cannot be undone."""
+    if source != "stops":
+        return f"os.environ['NBCPU_SOURCES'] = {source!r}"
+    refuse = f"import runpy; runpy.run_path({no_perf.__file__!r})['refuse_perf']()"
+    return f"{using('perf')}; {refuse}; from nbcpu.recording.client.link import shutdown; shutdown()"
 
 
 def need_torch():
@@ -62,7 +71,7 @@ def profiles(setup, runs, env=None, prefix=()):
     code = f"{textwrap.dedent(setup)}\ntime.sleep(0.3)\nresult = []\n"
     for block, source in runs:
         before, _, block = textwrap.dedent(block).strip().rpartition("\n---\n")
-        code += f"{before}\nos.environ['NBCPU_SOURCES'] = {source!r}\n" if source else f"{before}\n"
+        code += f"{before}\n{using(source)}\n" if source else f"{before}\n"
         code += f"with nbcpu.profile() as p:\n    os_s = os_account()\n{textwrap.indent(block, '    ')}\n"
         code += "    os_s = os_account() - os_s\nresult.append(p.to_dict() | {'os_s': os_s})\n"
     return evaluate(code, env, prefix)

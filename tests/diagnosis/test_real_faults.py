@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts import CPUS, evaluate, labels
+from tests.scripts import CPUS, evaluate, labels, using
 
 pytestmark = pytest.mark.cpu
 
-SOURCES = ("perf", "procfs")
+SOURCES = ("perf", "procfs", "stops")
 MATRIX = "import torch; a = torch.ones(900, 900); out = a @ a"
 # As many products as take one core about a second, on any machine.
 SIZED_WORK = """
@@ -185,9 +185,9 @@ HEALTHY = {
 }
 
 
-def profiles(steps, env=None, prefix=()):
+def profiles(steps, env=None, prefix=(), source=None):
     """One process runs each step's setup and then profiles its block. Starting torch anew would take far longer."""
-    code = "from nbcpu.api.threads import set_threads\nresult = []\n"
+    code = f"from nbcpu.api.threads import set_threads\nresult = []\n{using(source) if source else ''}\n"
     for setup, block in steps:
         body = textwrap.indent(block.strip(), "    ")
         code += f"{setup}\ntime.sleep(0.25)\nwith nbcpu.profile() as p:\n{body}\nresult.append(p.to_dict())\n"
@@ -201,10 +201,10 @@ def assert_cured(finding, saves, faulty, cured):
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_found_alone_with_and_without_perf_and_its_cure_saves_time(fault):
-    without_perf = "os.environ['NBCPU_SOURCES'] = 'procfs'"
-    setups = [fault.setup, without_perf, *[f"del os.environ['NBCPU_SOURCES']\n{fault.cure}"] * bool(fault.cure)]
-    first, second, *cured = profiles([(setup, fault.block) for setup in setups], fault.env)
-    assert (labels(first), labels(second), second["sources"]) == ([fault.finding], [fault.finding], "procfs")
+    setups = [fault.setup, using("procfs"), using("stops"), *[fault.cure] * bool(fault.cure)]
+    first, second, third, *cured = profiles([(setup, fault.block) for setup in setups], fault.env)
+    assert [labels(first), labels(second), labels(third)] == [[fault.finding]] * 3
+    assert second["sources"] == third["sources"] == "procfs"
     (cured,) = cured or profiles([(fault.setup, fault.block)], fault.cured_env)
     assert_cured(fault.finding, fault.saves, first, cured)
 
@@ -212,7 +212,7 @@ def test_a_fault_is_found_alone_with_and_without_perf_and_its_cure_saves_time(fa
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("group", HEALTHY.values(), ids=HEALTHY)
 def test_healthy_code_raises_no_alarm(group, source):
-    results = profiles(group.values(), {"NBCPU_SOURCES": source})
+    results = profiles(group.values(), source=source)
     assert dict(zip(group, map(labels, results), strict=True)) == {name: [] for name in group}
 
 
@@ -222,18 +222,19 @@ def test_one_core_at_work_is_explained(source):
         ("import numpy; a = numpy.ones(10_000_000)", "for i in range(15_000_000): x = i & 7"),
         ("", "for _ in range(8): numpy.sin(a, out=a)"),
     ]
-    results = profiles(steps, {"NBCPU_SOURCES": source, "OMP_NUM_THREADS": "1"})
+    results = profiles(steps, {"OMP_NUM_THREADS": "1"}, source=source)
     expected = [([], ["single-core/python"]), ([], ["single-core/serial"])]
     assert [(labels(result), labels(result, "note")) for result in results] == expected
 
 
-def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in():
+@pytest.mark.parametrize("source", ["perf", "stops"])
+def test_spin_names_the_line_that_woke_the_pool_and_the_line_that_it_burnt_in(source):
     loop = "end = time.time() + 1.5\nwhile time.time() < end:\n    {}\n    {}"
     steps = [
         ("import torch; a = torch.ones(8_000_000)", loop.format("a.add_(1)", "time.sleep(0.01)")),
         ("", loop.format("torch.rand(99_999) < 0.5", "sum(range(150_000))")),
     ]
-    evidence = [result["findings"][0]["evidence"] for result in profiles(steps)]
+    evidence = [result["findings"][0]["evidence"] for result in profiles(steps, source=source)]
     assert [each["burnt_line"] - each["woke_line"] for each in evidence] == [1, 1]
 
 
@@ -241,8 +242,9 @@ def test_two_runtimes_that_take_turns_are_the_root_cause():
     setup = "import sklearn.cluster, torch, numpy; a = torch.ones(400_000); x = numpy.random.rand(3000, 8)"
     setup += "\nmodel = sklearn.cluster.KMeans(4).fit(x)"
     steps = [(setup, "for _ in range(150): a.add_(1); model.predict(x)")]
-    (faulty,), (cured,) = profiles(steps), profiles(steps, {"OMP_WAIT_POLICY": "PASSIVE"})
-    assert labels(faulty) == ["duplicate-runtime"]
+    faulty, without_perf = profiles([*steps, (using("stops"), steps[0][1])])
+    (cured,) = profiles(steps, {"OMP_WAIT_POLICY": "PASSIVE"})
+    assert labels(faulty) == labels(without_perf) == ["duplicate-runtime"]
     assert_cured("duplicate-runtime", "cpu_s", faulty, cured)
 
 
@@ -254,10 +256,10 @@ def test_other_peoples_processes():
         for neighbour in neighbours:
             stack.callback(neighbour.kill)
         block = "for _ in range(150): a @ a"
-        steps = [("import numpy; a = numpy.ones((600, 600))", block)]
+        steps = [("import numpy; a = numpy.ones((600, 600))", block), (using("stops"), block)]
         steps += [(f"for pid in {[neighbour.pid for neighbour in neighbours]}: os.kill(pid, 9)", block)]
-        faulty, cured = profiles(steps)
-    assert labels(faulty) == ["busy-machine"]
+        faulty, without_perf, cured = profiles(steps)
+    assert labels(faulty) == labels(without_perf) == ["busy-machine"]
     assert_cured("busy-machine", "wall_s", faulty, cured)
 
 
@@ -274,7 +276,9 @@ def test_a_real_quota():
         except OSError as error:
             pytest.skip(f"cannot make a cgroup: {error.strerror}")
         steps = [("import numpy; a = numpy.ones((200, 200))", "for _ in range(200):\n    a @ a\n    burn(0.002)")]
-        faulty, cured = profiles([*steps, ("set_threads(1)", steps[0][1])], prefix=enter)
+        steps += [(setup, steps[0][1]) for setup in (using("stops"), "set_threads(1)")]
+        faulty, without_perf, cured = profiles(steps, prefix=enter)
+        assert "cpu-quota" in labels(without_perf)
         (quota,) = (finding for finding in faulty["findings"] if finding["code"] == "cpu-quota")
         assert (quota["severity"], quota["fix"]["settings"]["threads"], labels(cured)) == ("problem", 1, [])
         assert_cured("cpu-quota", "wall_s", faulty, cured)

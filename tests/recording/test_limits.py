@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.scripts import compile_library, evaluate, labels, profile
+from tests.scripts import evaluate, labels, profile
 
 DENY_PERF = """
 #include <errno.h>
@@ -27,12 +27,11 @@ SPINNER = "import numpy; a = numpy.ones((300, 300))", "for _ in range(25):\n    
 
 
 @pytest.mark.cpu
-def test_where_perf_is_denied_spin_is_estimated_and_the_way_to_allow_it_is_given(tmp_path):
-    deny = f"import ctypes; assert not ctypes.CDLL({compile_library(tmp_path, 'deny.so', DENY_PERF)!r}).deny()\n"
-    result = profile(deny + SPINNER[0], SPINNER[1])
+def test_where_perf_and_stops_are_closed_spin_is_estimated_and_the_way_to_allow_it_is_given():
+    result = profile(*SPINNER, {"NBCPU_SOURCES": "procfs"})
     assert (result["summary"]["spin_method"], labels(result)) == ("estimated", ["spin-wait"])
     assert "estimated" in result["findings"][0]["message"]
-    assert any("allows it" in notice for notice in result["notices"])
+    assert any("NBCPU_SOURCES turns stops off" in notice for notice in result["notices"])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="every other test runs without privileges already")

@@ -1,5 +1,6 @@
 """Spin in real runtimes."""
 
+import importlib.util
 import platform
 
 import pytest
@@ -9,8 +10,21 @@ from tests.scripts import compile_library, labels, library, profiles
 pytestmark = pytest.mark.cpu
 
 STEP_AND_SLEEP = "for _ in range(80):\n    step()\n    time.sleep(0.01)"
+STEP_AND_PYTHON = "for _ in range(200):\n    step()\n    burn(0.004)"
 TORCH_STEP = "import torch; a = torch.ones(1_000_000); step = lambda: a.add_(1); step()"
 NUMPY_STEP = "import numpy; a = numpy.ones((300, 300)); step = lambda: a @ a; step()"
+ONNX_STEP = """
+import numpy, onnxruntime
+from onnx import TensorProto, helper
+x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (256, 256)) for name in "xy")
+graph = helper.make_graph([helper.make_node("MatMul", ["x", "x"], ["y"])], "square", [x], [y])
+model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 2
+options.add_session_config_entry("session.intra_op.allow_spinning", "0" if "OMP_WAIT_POLICY" in os.environ else "1")
+session, feed = onnxruntime.InferenceSession(model.SerializeToString(), options), {"x": numpy.ones((256, 256), "f")}
+step = lambda: session.run(None, feed); step()
+"""
 PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", "OPENBLAS_THREAD_TIMEOUT": "4"}
 POOL = """
 #include <pthread.h>
@@ -29,19 +43,22 @@ void submit(int size) { job = size; }
 """
 
 
-@pytest.mark.parametrize("runtime", ["gnu", "iomp5", "omp", "openblas"])
+@pytest.mark.parametrize("runtime", ["gnu", "iomp5", "omp", "openblas", "onnxruntime"])
 def test_spin_is_what_the_passive_policy_saves(runtime):
     env = {"LD_PRELOAD": library(runtime)} if "omp" in runtime else {}
-    setup = NUMPY_STEP if runtime == "openblas" else TORCH_STEP
-    runs = [(STEP_AND_SLEEP, "perf"), (STEP_AND_SLEEP, "procfs")]
-    for spinning, passive in zip(profiles(setup, runs, env), profiles(setup, runs, env | PASSIVE), strict=True):
+    if runtime == "onnxruntime" and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        pytest.skip("onnx and onnxruntime are not installed")
+    setup = {"openblas": NUMPY_STEP, "onnxruntime": ONNX_STEP}.get(runtime, TORCH_STEP)
+    runs = [(STEP_AND_SLEEP, source) for source in ("perf", "procfs", "stops")] + [(STEP_AND_PYTHON, None)]
+    results = zip(runs, profiles(setup, runs, env), profiles(setup, runs, env | PASSIVE), strict=True)
+    for (_, source), spinning, passive in results:
         # Intel's and LLVM's loops call sched_yield, which is system time and so not spin_s.
         saved = spinning["summary"]["user_s"] - passive["summary"]["user_s"]
-        assert spinning["summary"]["spin_s"] == pytest.approx(saved, rel=0.15), spinning["sources"]
-        assert spinning["summary"]["spin_method"] == ("measured" if spinning["sources"] == "perf" else "estimated")
+        assert spinning["summary"]["spin_s"] == pytest.approx(saved, rel=0.15), source
+        assert spinning["summary"]["spin_method"] == ("estimated" if source == "procfs" else "measured")
         assert (labels(spinning), labels(passive)) == (["spin-wait"], [])
-        cure = {"gnu": "OMP_WAIT_POLICY", "openblas": "OPENBLAS_THREAD_TIMEOUT"}.get(runtime, "KMP_BLOCKTIME")
-        assert cure in spinning["findings"][0]["fix"]["text"]
+        cures = {"gnu": "OMP_WAIT_POLICY", "openblas": "OPENBLAS_THREAD_TIMEOUT", "onnxruntime": "allow_spinning"}
+        assert cures.get(runtime, "KMP_BLOCKTIME") in spinning["findings"][0]["fix"]["text"]
 
 
 @pytest.mark.parametrize("module", ["torch", "numpy"])
@@ -53,7 +70,7 @@ def test_a_large_product_is_work(module):
     *teams, alone = profiles(
         setup, [(product.format(10), "perf"), (product.format(10), "procfs"), (one_thread, "perf")]
     )
-    for result in teams:
+    for result in teams + profiles(setup, [(product.format(10), "stops")]):
         # Where one core is the slower, as under a hypervisor, the other really does wait for it.
         assert result["summary"]["spin_s"] < 0.2 * result["summary"]["cpu_s"]
         assert labels(result) == []
