@@ -91,11 +91,12 @@ class StopProbe:
             return
         if self._next:
             self._stop_one(*self._next, now)
-        pools = [pool for pool in self._pools.values() if pool.process.active and pool.closed_until < now]
-        for pool in () if self._next else self._some(pools, _MOST_POOLS):
-            self._stop_one(pool, self._some(pool.active_workers() or pool.workers, _MOST_TRIES), now)
+        else:
+            for pool in self._some(self._open_pools(now), _MOST_POOLS):
+                self._stop_one(pool, self._some(pool.active_workers() or pool.workers, _MOST_TRIES), now)
         self._due = now + (clock() - now) / _WAITING_SHARE
-        choices = [(pool, [thread]) for pool in pools for thread in pool.active_workers()] if crowded else []
+        pools = self._open_pools(now) if crowded else []
+        choices = [(pool, [thread]) for pool in pools for thread in pool.active_workers()]
         self._next = self._random.choice(choices) if choices else None
         self._sleep_on(self._next[1][0].info.cpu if self._next else None)
 
@@ -121,6 +122,9 @@ class StopProbe:
         self._sleep_on(None)
         self._stopper.close()
 
+    def _open_pools(self, now: float) -> list[_Pool]:
+        return [pool for pool in self._pools.values() if pool.process.active and pool.closed_until < now]
+
     def _stop_one(self, pool: _Pool, workers: list[TrackedThread], now: float) -> None:
         """The first that is running."""
         try:
@@ -129,7 +133,8 @@ class StopProbe:
                     pool.places.append(place)
                     return
         except RefusedError as error:
-            pool.closed_until, pool.spin_share = math.inf if error.lasting else now + _RETRY_S, None
+            pool.closed_until = math.inf if error.lasting else now + _RETRY_S
+            pool.places, pool.spin_share = [], None
             self._emit(Limited(Limit.NO_STOPS, str(error), error.remedy))
 
     def _sleep_on(self, cpu: int | None) -> None:

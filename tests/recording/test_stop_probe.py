@@ -1,0 +1,88 @@
+"""What the probe makes of its stops, with a stand-in for the threads."""
+
+import itertools
+import types
+
+import pytest
+
+from nbcpu.recording.events import Limit, Limited, Target
+from nbcpu.recording.probes import stops
+from nbcpu.recording.probes.addresses import Code, CodeCache
+from nbcpu.recording.probes.counters import Step
+from nbcpu.system.process import Place, RefusedError
+from tests.streams import two_sockets
+
+CODES = [Code("a", "a"), Code("a", "a", waiting=True), Code("a", "a", neutral=True)]
+WORK, HINT, NEUTRAL = (Place(address, False) for address in range(3))
+YIELD, FUTEX = Place(HINT.address, True), Place(WORK.address, True)
+
+
+class Stub(types.SimpleNamespace):
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """Threads 1 to 5 of one process, each on the CPU of its number. The last two are OpenMP's."""
+    monkeypatch.setattr(stops, "clock", itertools.count(1).__next__)
+    monkeypatch.setattr(stops, "_WAITING_SHARE", 1e9)
+    monkeypatch.setattr(CodeCache, "at", lambda self, addresses, most: [CODES[address] for address in addresses])
+    world = Stub(answers=[], stopped=[], events=[], pinned=None, affinity=lambda tid: (0, 1, 2, 3, 4, 5))
+
+    def place_of(pid, tid):
+        world.stopped.append((tid, world.pinned))
+        if isinstance(answer := world.answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    world.set_affinity = lambda tid, cpus: setattr(world, "pinned", tuple(cpus))
+    world.open_stopper = lambda: Stub(place_of=place_of, close=lambda: None)
+    process = Stub(pid=1, active=True, ended=False, reader=Stub(memory=None))
+    amounts = {"window_s": 1.0, "system_s": 0.2, "wait_s": 0.0, "page_faults": 0, "switches": 0}
+    world.threads = [
+        Stub(key=tid, tid=tid, owner=owner, runtime=owner, process=process, info=Stub(cpu=tid), **amounts)
+        for tid, owner in enumerate(["main", "python", "libnovel", "openmp", "openmp"], 1)
+    ]
+    for thread in world.threads:
+        thread.active, thread.ended, thread.steps = True, None, [Step(0.0, 1.0, thread.tid, 1.0)]
+    world.probe = stops.StopProbe(world, Target(1, two_sockets(8)), world.events.append)
+    world.probe.choose(world.threads)
+    return world
+
+
+def sample(world, answers, crowded=False):
+    world.answers = list(answers)
+    for _ in answers:
+        world.probe.sample(crowded)
+    world.probe.close_window()
+
+
+@pytest.mark.parametrize(
+    ("places", "share"),
+    [
+        ([WORK, HINT, HINT, HINT], 0.75),
+        ([WORK, NEUTRAL], 0.0),
+        ([WORK, NEUTRAL, YIELD, YIELD], 0.5),
+        ([HINT, FUTEX], 1.0),
+        ([YIELD], 1.0),
+    ],
+)
+def test_workers_share_their_samples_of_user_time(world, places, share):
+    sample(world, places)
+    assert [world.probe.knows(thread) for thread in world.threads] == [False, False, False, True, True]
+    for thread in world.threads[3:]:
+        assert world.probe.usage(thread).amounts == pytest.approx((0.8 * (1 - share), 0.8 * share, 0.2))
+
+
+def test_on_full_cpus_it_stops_only_the_worker_that_it_displaced(world):
+    sample(world, [WORK] * 40, crowded=True)
+    assert set(world.stopped[1:]) == {(4, (4,)), (5, (5,))}
+    world.probe.close()
+    assert world.pinned == world.affinity(0)
+
+
+def test_after_a_refusal_the_pool_is_left_alone_and_no_longer_counts_as_measured(world):
+    sample(world, [HINT])
+    sample(world, [RefusedError("why", "step"), HINT, HINT], crowded=True)
+    assert (len(world.stopped), world.probe.knows(world.threads[3])) == (2, False)
+    assert world.events == [Limited(Limit.NO_STOPS, "why", "step")]
