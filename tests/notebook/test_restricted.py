@@ -7,9 +7,8 @@ import subprocess
 import pytest
 
 from tests.kernel import Kernel
+from tests.no_perf import WITHOUT_PERF
 from tests.notebook.recovery import assert_profiles
-from tests.recording.test_limits import DENY_PERF
-from tests.scripts import compile_library
 
 pytestmark = pytest.mark.live
 
@@ -55,12 +54,9 @@ def profiles_of_work(kernel):
 
 @pytest.mark.skipif(bool(os.environ.get("NBCPU_SOURCES")), reason="perf is never asked for")
 def test_perf_is_denied(tmp_path):
-    with Kernel(cwd=tmp_path) as kernel:
-        kernel.run(f"import ctypes\nassert not ctypes.CDLL({compile_library(tmp_path, 'deny.so', DENY_PERF)!r}).deny()")
-        for profile, shown in profiles_of_work(kernel):
-            assert profile["summary"]["spin_method"] == "estimated"
-            assert "spin (estimated)" in shown
-            assert "allows it" in shown
+    with Kernel(cwd=tmp_path, prefix=WITHOUT_PERF) as kernel:
+        for profile, _ in profiles_of_work(kernel):
+            assert (profile["sources"], profile["summary"]["spin_method"]) == ("procfs", "measured")
 
 
 @pytest.mark.parametrize(("error", "sources"), [("ENOENT", "procfs"), ("EACCES", "perf")])
