@@ -35,6 +35,7 @@ _HARMLESS_CALLS = frozenset(
 )
 _STARTUP_BYTES = 65_536  # that a worker may read to learn about the machine
 _TIMER_CREATE, _TIMER_SET, _TIMER_DELETE = 222, 223, 226  # before glibc 2.34, libc does not wrap them
+_MOST_KEPT_OPEN = 16  # threads' files; the counters need the other descriptors
 _ALL_SIGNALS = b"\xff" * 128
 _REVIVE_NS = 100_000_000
 _REVIVE, _DO_NOT_REVIVE = struct.pack("4q", 0, _REVIVE_NS, 0, _REVIVE_NS), bytes(32)
@@ -86,24 +87,24 @@ class PtraceStopper(Stopper):
         if tid not in self._files:
             paths = f"{tid}/syscall", f"{tid}/stat", f"{tid}/io", f"{pid}/stat"
             self._files[tid] = tuple(ProcFile(f"/proc/{pid}/task/{path}") for path in paths)
-        call, stat, io, main = self._files[tid]
-        number = (call.read(True) or b"").partition(b" ")[0].strip()
+        (call, stat, io, main), keep = self._files[tid], len(self._files) <= _MOST_KEPT_OPEN
+        number = (call.read(keep) or b"").partition(b" ")[0].strip()
         if number and number != b"running":
             if int(number) not in _HARMLESS_CALLS:
                 raise RefusedError(_IN_CALLS)
             return False
-        if not number and _state(stat) != b"R":  # gVisor has no such file
+        if not number and _state(stat, keep) != b"R":  # gVisor has no such file
             return False
-        counts = (io.read(True) or b"").split(None, 4)  # the bytes that it has read, and written
+        counts = (io.read(keep) or b"").split(None, 4)  # the bytes that it has read, and written
         if len(counts) > 4 and (int(counts[1]) > _STARTUP_BYTES or int(counts[3])):
             raise RefusedError(_IN_CALLS)
-        return _state(main) != b"t"  # a debugger takes the main thread first, and must find the others free
+        return _state(main, keep) != b"t"  # a debugger takes the main thread first, and must find the others free
 
     def _stop(self, pid: int, tid: int) -> Place | None:
         registers, held = self._registers, None
         try:
             if self._ptrace(_SEIZE, tid, 0, 0):
-                if ctypes.get_errno() == errno.ESRCH:
+                if _state(self._files[tid][1], False) in (b"", b"Z", b"X"):  # it has just ended
                     return None
                 raise _why_refused(pid, tid)
             held = self._hold(tid)
@@ -140,8 +141,8 @@ class PtraceStopper(Stopper):
         return not self._ptrace(_DETACH, tid, 0, 0 if code >> 8 == _EVENT_STOP else number)
 
 
-def _state(stat: ProcFile) -> bytes:
-    return (stat.read(True) or b"").rpartition(b") ")[2][:1]
+def _state(stat: ProcFile, keep: bool) -> bytes:
+    return (stat.read(keep) or b"").rpartition(b") ")[2][:1]
 
 
 def _why_refused(pid: int, tid: int) -> RefusedError:
