@@ -170,6 +170,27 @@ def test_no_signal_is_lost_when_the_stopper_is_killed_at_random_moments(victim, 
     assert received == sent > 100
 
 
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_a_signal_that_comes_before_the_stop_is_delivered_even_if_the_stopper_dies(victim, ending):
+    process = victim("signals")
+    code = f"""
+import os, time
+from nbcpu.system import current_system
+stopper = current_system("perf").open_stopper()
+hold = stopper._hold
+def hold_late(tid):
+    time.sleep(0.1)
+    held = hold(tid)
+    {ending}
+    return held
+stopper._hold = hold_late
+while not stopper.place_of({process.pid}, {process.worker}): pass
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    _, sent, received = report(process)
+    assert received == sent > 0
+
+
 @pytest.mark.parametrize("mode", ["poll", "timed wait for a signal"])
 def test_a_call_that_begins_between_the_check_and_the_stop_does_not_fail(victim, stopper, mode):
     process, end = victim(mode), time.monotonic() + 1

@@ -7,9 +7,10 @@ import functools
 from typing import NamedTuple
 
 from nbcpu.recording.probes import machine_code
+from nbcpu.recording.probes.long_wait import is_near_pause_call
 from nbcpu.runtimes.files import library_name
 from nbcpu.runtimes.owners import owner_of
-from nbcpu.runtimes.traits import is_openmp
+from nbcpu.runtimes.traits import is_fork_join, is_openmp, is_team
 from nbcpu.system.process import Mapping, Memory
 
 CLOCK_LIBRARY = "[vdso]"
@@ -20,7 +21,7 @@ class Code(NamedTuple):
     library: str
     path: str
     waiting: bool = False
-    neutral: bool = False  # a clock, or an OpenMP runtime's own code: it waits if a neighbouring sample does
+    neutral: bool = False  # a clock, or a pool's own code: it waits if a neighbouring sample does
 
 
 _UNKNOWN = Code("unknown", "")
@@ -79,4 +80,17 @@ def _classify(memory: Memory, mapping: Mapping, address: int) -> Code:
     data = memory.read_code(mapping, first, min(address + machine_code.REACH, mapping.end) - first)
     if machine_code.is_waiting(data, address - first, memory.architecture):
         return code._replace(waiting=True)
-    return code._replace(neutral=True) if machine_code.reads_clock(data, address - first, memory.architecture) else code
+    neutral = machine_code.reads_clock(data, address - first, memory.architecture)
+    return code._replace(neutral=True) if neutral or _in_long_wait(memory, mapping, address) else code
+
+
+def _in_long_wait(memory: Memory, mapping: Mapping, address: int) -> bool:
+    """This takes several reads, so it is tried only in a library that mixes a fork-join pool with much other code."""
+    owner = owner_of("", mapping.path)
+    if memory.architecture != "x86_64" or is_team(owner) or not is_fork_join(owner):
+        return False
+
+    def read(start: int, size: int) -> bytes:
+        return memory.read_code(mapping, start, size) if mapping.start <= start < mapping.end else b""
+
+    return is_near_pause_call(read, address)
