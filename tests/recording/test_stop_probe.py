@@ -74,6 +74,15 @@ def test_workers_share_their_samples_of_user_time(world, places, share):
         assert world.probe.usage(thread).amounts == pytest.approx((0.8 * (1 - share), 0.8 * share, 0.2))
 
 
+def test_spin_lies_where_the_samples_that_waited_were(world):
+    world.threads[3].steps = [Step(0.0, 4.0, 4, 0.5), Step(4.0, 8.0, 4, 0.5)]
+    sample(world, [WORK, HINT, HINT, WORK])  # at 1, 3, 5 and 7
+    spans = world.probe.usage(world.threads[3]).spans
+    assert [span.end for span in spans] == [2, 4, 6, 8]
+    assert [span.spin for span in spans] == pytest.approx([0, 0.2, 0.2, 0])
+    assert [span.busy for span in spans] == pytest.approx([0.25] * 4)
+
+
 def test_on_full_cpus_it_stops_only_the_worker_that_it_displaced(world):
     sample(world, [WORK] * 40, crowded=True)
     assert set(world.stopped[1:]) == {(4, (4,)), (5, (5,))}

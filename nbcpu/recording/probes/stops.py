@@ -7,6 +7,8 @@ each has few samples, so they share them.
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 import random
 import threading
@@ -14,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from nbcpu.recording.events import Event, Limit, Limited, Target, Usage, clock
+from nbcpu.recording.events import Event, Limit, Limited, Span, Target, Usage, clock
 from nbcpu.recording.probes.addresses import Code, CodeCache
 from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
 from nbcpu.recording.probes.placement import spans_from_steps
@@ -36,7 +38,8 @@ class _Pool:
     def __init__(self, process: TrackedProcess) -> None:
         self.process = process
         self.workers: list[TrackedThread] = []
-        self.places: list[Place] = []  # in this window
+        self.places: list[tuple[float, Place]] = []  # in this window, with their times
+        self.verdicts: list[tuple[float, bool]] = []  # of the window just closed: when, and whether it waited
         self.spin_share: float | None = None  # of user time, in the last window that had samples
         self.closed_until = 0.0
         self._codes = CodeCache(process.reader.memory)
@@ -47,13 +50,15 @@ class _Pool:
 
     def close_window(self) -> None:
         places, self.places, self._codes.may_refresh = self.places, [], True
-        codes = self._codes.at([place.address for place in places], _MOST_ADDRESSES)
+        codes = self._codes.at([place.address for _, place in places], _MOST_ADDRESSES)
         waited = any(self._waited) or any(code.waiting for code in codes)
         self._waited.extend(code.waiting for code in codes)
-        user = [code for code, place in zip(codes, places, strict=True) if not place.in_system_call]
+        judged = [(at, _waits(code, waited), place) for code, (at, place) in zip(codes, places, strict=True)]
+        user = [(at, waits) for at, waits, place in judged if not place.in_system_call]
         # A pool that waits by sched_yield may be found nowhere else.
-        if judged := user or [code for code in codes if code.waiting]:
-            self.spin_share = sum(_waits(code, waited) for code in judged) / len(judged)
+        self.verdicts = user or [(at, True) for (at, _), code in zip(places, codes, strict=True) if code.waiting]
+        if self.verdicts:
+            self.spin_share = sum(waits for _, waits in self.verdicts) / len(self.verdicts)
 
 
 class StopProbe:
@@ -102,6 +107,7 @@ class StopProbe:
 
     def close_window(self) -> None:
         for pool in self._pools.values():
+            pool.verdicts = []
             if pool.places:
                 pool.close_window()
 
@@ -111,8 +117,9 @@ class StopProbe:
 
     def usage(self, thread: TrackedThread) -> Usage:
         """Of a thread that it `knows`."""
-        share = self._pools[thread.process, thread.runtime].spin_share or 0.0
-        spans = spans_from_steps(thread.steps, share * (thread.window_s - thread.system_s), thread.system_s)
+        pool = self._pools[thread.process, thread.runtime]
+        spin_s = (pool.spin_share or 0.0) * (thread.window_s - thread.system_s)
+        spans = _place_spin(spans_from_steps(thread.steps, spin_s, thread.system_s), pool.verdicts)
         return Usage(thread.key, spans, True, thread.wait_s, page_faults=thread.page_faults, switches=thread.switches)
 
     def forget(self, thread: TrackedThread) -> None:
@@ -130,7 +137,7 @@ class StopProbe:
         try:
             for thread in workers:
                 if thread.ended is None and (place := self._stopper.place_of(pool.process.pid, thread.tid)):
-                    pool.places.append(place)
+                    pool.places.append((now, place))
                     return
         except RefusedError as error:
             pool.closed_until = math.inf if error.lasting else now + _RETRY_S
@@ -148,3 +155,24 @@ class StopProbe:
 
 def _waits(code: Code, beside_waiting: bool) -> bool:
     return code.waiting or (code.neutral and beside_waiting)
+
+
+def _place_spin(spans: list[Span], verdicts: list[tuple[float, bool]]) -> list[Span]:
+    """Move the spin to the times nearest the samples that waited, so that lines get their own. No total changes."""
+    changes = [(a + b) / 2 for (a, before), (b, after) in itertools.pairwise(verdicts) if before != after]
+    if not changes:
+        return spans
+    pieces, user_s = [], {False: 1e-12, True: 1e-12}
+    for span in spans:
+        first, last = bisect.bisect_right(changes, span.start), bisect.bisect_left(changes, span.end)
+        for index, (start, end) in enumerate(itertools.pairwise([span.start, *changes[first:last], span.end]), first):
+            part = (end - start) / (span.end - span.start) if last > first else 1.0
+            waits = verdicts[0][1] != bool(index % 2)
+            pieces.append((Span(start, end, span.cpu, (span.work + span.spin) * part, 0.0, span.system * part), waits))
+            user_s[waits] += pieces[-1][0].work
+    spin_s = sum(span.spin for span in spans)
+    shares = {True: min(spin_s / user_s[True], 1.0), False: min(max(spin_s - user_s[True], 0.0) / user_s[False], 1.0)}
+    return [
+        piece._replace(work=piece.work * (1 - shares[waits]), spin=piece.work * shares[waits])
+        for piece, waits in pieces
+    ]
