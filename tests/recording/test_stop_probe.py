@@ -83,6 +83,13 @@ def test_spin_lies_where_the_samples_that_waited_were(world):
     assert [span.busy for span in spans] == pytest.approx([0.25] * 4)
 
 
+def test_the_last_window_of_a_process_that_has_ended_is_measured_too(world):
+    sample(world, [HINT])
+    world.threads[3].process.ended = True
+    world.probe.choose(world.threads)
+    assert world.probe.knows(world.threads[3])
+
+
 def test_on_full_cpus_it_stops_only_the_worker_that_it_displaced(world):
     sample(world, [WORK] * 40, crowded=True)
     assert set(world.stopped[1:]) == {(4, (4,)), (5, (5,))}

@@ -84,7 +84,7 @@ class StopProbe:
                 if (key := (thread.process, thread.runtime)) not in self._pools:
                     self._pools[key] = _Pool(thread.process)
                 self._pools[key].workers.append(thread)
-        self._pools = {key: pool for key, pool in self._pools.items() if not pool.process.ended}
+        self._pools = {key: pool for key, pool in self._pools.items() if pool.workers}
 
     def sample(self, crowded: bool) -> None:
         """Stop one running worker of each pool. `crowded` says that the sampler will find no CPU free.
