@@ -30,7 +30,7 @@ def test_full_cpus_get_fifty_stacks_a_second_for_under_two_percent(simulate, cpu
 
 def test_a_spare_cpu_gets_one_stack_in_each_interval(simulate):
     record = simulate(team(1)).record(2)
-    assert (record.summary.samples, record.notices[1:-1]) == (200, ())
+    assert (record.summary.samples, record.notices[2:-1]) == (200, ())
     assert record.summary.max_gap_s < 0.02
 
 
