@@ -119,9 +119,9 @@ class PsutilFinder(ProcessFinder):
     ) -> None:
         self._root, self._hidden, self._reader_of = root, hidden, reader_of
 
-    def may_have_news(self) -> bool:
-        """Always: macOS and Windows keep no account of a child that has ended, so it must be found while it lives."""
-        return True
+    def may_have_news(self) -> bool | None:
+        """Only Linux keeps an account of a child that has ended. Elsewhere it must be found while it lives."""
+        return None if psutil.LINUX else True
 
     def find_new(self, known: Collection[int]) -> list[ProcessReader]:
         family, found, processes = set(known), list[ProcessReader](), list[psutil.Process]()
