@@ -47,7 +47,8 @@ class Tree:
     def read_window(self, depth: Depth) -> None:
         """Bring everything up to date, for the window to be closed."""
         for process in self.processes.values():
-            if not process.ended and process.has_run():
+            # With coarse clocks a parent that only waits seems not to have run, yet it holds its children's time.
+            if not process.ended and (depth is Depth.ALL or process.has_run()):
                 threads = process.reader.status.threads
                 process.ended = not process.reader.read_status()
                 if process.reader.status.threads != threads or depth is Depth.ALL:
