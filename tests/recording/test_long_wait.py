@@ -9,8 +9,8 @@ PAUSES, WORKS = bytes.fromhex("f30f1efa 4156 55 53 f390 5b 5d 415e c3"), bytes.f
 
 @pytest.mark.parametrize(
     ("function", "address", "expected"),
-    [(PAUSES, 744, True), (PAUSES, 1009, True), (PAUSES, 500, False), (PAUSES, 1100, False), (WORKS, 744, False)],
+    [(PAUSES, 3744, True), (PAUSES, 5700, True), (PAUSES, 3500, False), (PAUSES, 6100, False), (WORKS, 3744, False)],
 )
-def test_only_code_just_before_or_after_the_call_counts(function, address, expected):
-    code = function.ljust(1000, b"\0") + b"\xe8" + (-1005).to_bytes(4, "little", signed=True) + bytes(500)
+def test_only_code_near_the_call_counts(function, address, expected):
+    code = function.ljust(4000, b"\0") + b"\xe8" + (-4005).to_bytes(4, "little", signed=True) + bytes(3000)
     assert is_near_pause_call(lambda start, size: code[start : start + size], address) is expected

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-_BEFORE, _AFTER = 32, 320  # bytes around the sample: the call ends the loop's body
+_BEFORE, _AFTER = 2048, 320  # bytes around the sample: the loop's rarer branches lie well after the call
 _CALL = re.compile(rb"\xe8(?=(...[\x00\xff]))", re.DOTALL)
 _FUNCTION_BYTES = 96
 _PAUSE_AND_RETURN = re.compile(rb"\xf3\x90(?:\x41?[\x58-\x5f]|\x48\x83\xc4.)*\xc3", re.DOTALL)
