@@ -89,7 +89,8 @@ def _grow_pool(facts: Facts, pool: Pool, threads: list[Thread], running: int) ->
         return Fix(text, Settings(env={variable: None}))
     each = max(math.floor(min(facts.capacity, len(facts.machine.allowed_physical)) / running), 2)
     call = (kind.resize_code or ("%threads {}" if facts.in_kernel and kind.settable else "")).format(each)
-    text = f"Start {facts.launch} with `{variable}={each}`" + (f", or run `{call}`." if call else ".")
+    also = "".join(f" {name}={value}" for name, value in kind.to_allow(each, {}).items())
+    text = f"Start {facts.launch} with `{variable}={each}{also}`" + (f", or run `{call}`." if call else ".")
     if source.origin is Origin.CALL and call:  # that call would override the variable again
         text = f"Change the call that set it, or run `{call}`."
     pinned = any(len(thread.affinity or facts.allowed) < each for thread in threads)
