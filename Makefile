@@ -20,8 +20,8 @@ check: lint
 	$(BIN)/pytest -n auto -m 'not live and not cpu'
 
 # Only the tests that measure real CPU use run alone and are retried. The summary names those that needed it.
-test: check system-packages
-	$(BIN)/pytest -n 3 --dist loadfile -m 'live and not cpu'
+test: check system-packages $(VENV)/colab.installed
+	NBCPU_TEST_COLAB_PYTHON=$(abspath $(VENV))/colab/bin/python $(BIN)/pytest -n 3 --dist loadfile -m 'live and not cpu'
 	$(BIN)/pytest --reruns 2 -m cpu
 
 lint: $(VENV)/test.installed
@@ -51,4 +51,10 @@ $(VENV)/demo.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/test.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet $(TORCH) $(if $(TORCH),opacus transformers accelerate) -e '.[test]'
+	touch $@
+
+# Colab's versions. pip fails if nbcpu cannot be installed beside them.
+$(VENV)/colab.installed: pyproject.toml tests/notebook/colab-pins.txt | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/colab
+	$(VENV)/colab/bin/pip install --quiet -r tests/notebook/colab-pins.txt -e .
 	touch $@
