@@ -42,6 +42,7 @@ class ByClass(contextlib.ExitStack):
 
 
 @pytest.mark.parametrize("wrapper", [nbcpu.profile, by_generator, ByClass])
+@pytest.mark.cpu
 def test_lines_are_those_of_the_block_however_it_is_entered(wrapper):
     with wrapper() as profile:
         time.sleep(0.2)

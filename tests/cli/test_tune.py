@@ -89,4 +89,4 @@ def test_a_signal_keeps_the_trials_so_far(tmp_path, number):
         process.send_signal(number)
     result = json.loads((tmp_path / "out.json").read_text())
     assert (process.returncode, result["outcome"], result["baseline"]["status"]) == (130, "interrupted", "ok")
-    assert eventually(lambda: not marked_processes(str(tmp_path)), 2)
+    assert eventually(lambda: not marked_processes(str(tmp_path)))

@@ -46,6 +46,7 @@ time.sleep(max(0, end - time.monotonic()))"""
     assert not any("--goal" in notice for notice in thriftiest.notices)
 
 
+@pytest.mark.cpu
 def test_each_failure_is_one_row(notebook):
     notebook.run("import os, time\nmode = 'fine'")
     cell = """if mode == 'raise': raise ValueError('bad value')

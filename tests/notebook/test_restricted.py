@@ -82,6 +82,7 @@ def test_the_user_is_not_root(tmp_path):
         assert not kernel.value("'ran' in globals()")
 
 
+@pytest.mark.cpu
 def test_the_cpu_numbers_have_gaps(tmp_path):
     ours = max(os.sched_getaffinity(0))
     cpus = [ours, ours + 3, ours + 4, ours + 70]

@@ -28,6 +28,7 @@ def test_threads_whose_positions_have_shifted_are_not_told_apart(after, process_
 
 
 @pytest.mark.live
+@pytest.mark.cpu
 def test_the_kernel_counts_its_own_threads_and_a_child_is_one_row(tmp_path_factory):
     code = """
         done, busy = threading.Event(), threading.Event()

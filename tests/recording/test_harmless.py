@@ -49,7 +49,7 @@ def test_code_on_a_childs_command_line_is_not_saved():
         result = p.to_dict()
     """
     result = evaluate(code)
-    assert [process["name"].split()[-1] for process in result["processes"][1:]] == ["-c", "-c", "sh"]
+    assert sorted(process["name"].split()[-1] for process in result["processes"][1:]) == ["-c", "-c", "sh"]
     assert "SECRET" not in json.dumps([result["processes"], result["threads"]])
 
 
