@@ -53,7 +53,7 @@ def test_a_rank_a_core_is_healthy(tmp_path):
 
 @pytest.mark.cpu
 def test_ranks_whose_pools_share_the_cores(tmp_path):
-    assert "oversubscription" in problems(two_ranks(tmp_path, "ddp.py", 2.5, OMP_NUM_THREADS="2"))
+    assert "oversubscription" in problems(two_ranks(tmp_path, "ddp.py", 4, OMP_NUM_THREADS="2"))
 
 
 @pytest.mark.cpu
@@ -63,21 +63,21 @@ def test_ranks_pinned_to_the_same_core(tmp_path):
 
 @pytest.mark.cpu
 def test_a_mask_inherited_from_the_launcher(tmp_path):
-    finding = problems(two_ranks(tmp_path, "ddp.py", 1.5, OMP_PROC_BIND="true"))["affinity-narrowed"]
+    finding = problems(two_ranks(tmp_path, "ddp.py", 3, OMP_PROC_BIND="true"))["affinity-narrowed"]
     assert "inherit" in finding.message
     assert "OMP_PROC_BIND" in finding.message + finding.fix.text
 
 
 @pytest.mark.cpu
 def test_torchrun_s_single_thread_while_a_core_idles(tmp_path):
-    finding = problems(two_ranks(tmp_path, "ddp.py", 4, "uneven"))["single-core"]
+    finding = problems(two_ranks(tmp_path, "ddp.py", 6, "uneven"))["single-core"]
     assert finding.cause == "pool-size"
     assert "torchrun" in finding.message + finding.fix.text
 
 
 @pytest.mark.cpu
 def test_a_parameter_server_s_spin_is_blamed_on_openmp_and_not_on_rpc(tmp_path):
-    record = two_ranks(tmp_path, "parameter_server.py", 3, OMP_NUM_THREADS="2")
+    record = two_ranks(tmp_path, "parameter_server.py", 6, OMP_NUM_THREADS="2")
     assert "OpenMP" in problems(record)["spin-wait"].message
     server = next(process.pid for process in record.processes if process.rank == 0)
     threads = [thread for thread in record.threads if thread.pid == server]

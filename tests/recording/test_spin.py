@@ -54,7 +54,14 @@ def test_spin_is_what_the_passive_policy_saves(runtime):
     for (_, source), spinning, passive in results:
         # Intel's and LLVM's loops call sched_yield, which is system time and so not spin_s.
         saved = spinning["summary"]["user_s"] - passive["summary"]["user_s"]
-        assert spinning["summary"]["spin_s"] == pytest.approx(saved, rel=0.15), source
+        spin_s = spinning["summary"]["spin_s"]
+        if runtime == "openblas":  # its caller spins while a passive worker wakes, which takes back some of the saving
+            before, after = (
+                [row for row in each["threads"] if row["owner"] == "openblas"] for each in (spinning, passive)
+            )
+            saved = sum(row["user_s"] for row in before) - sum(row["user_s"] for row in after)
+            spin_s = sum(row["spin_s"] for row in before)
+        assert spin_s == pytest.approx(saved, rel=0.15), source
         assert spinning["summary"]["spin_method"] == ("estimated" if source == "procfs" else "measured")
         assert (labels(spinning), labels(passive)) == (["spin-wait"], [])
         cures = {"gnu": "OMP_WAIT_POLICY", "openblas": "OPENBLAS_THREAD_TIMEOUT", "onnxruntime": "allow_spinning"}
