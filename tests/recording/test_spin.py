@@ -11,6 +11,9 @@ pytestmark = pytest.mark.cpu
 
 STEP_AND_SLEEP = "for _ in range(80):\n    step()\n    time.sleep(0.01)"
 STEP_AND_PYTHON = "for _ in range(200):\n    step()\n    burn(0.004)"
+# Within a product OpenBLAS's threads spin for each other under any policy, for as long as a wake-up takes.
+RARE_STEP_AND_SLEEP = "for _ in range(12):\n    step()\n    time.sleep(0.07)"
+RARE_STEP_AND_PYTHON = "for _ in range(12):\n    step()\n    burn(0.07)"
 TORCH_STEP = "import torch; a = torch.ones(1_000_000); step = lambda: a.add_(1); step()"
 NUMPY_STEP = "import numpy; a = numpy.ones((300, 300)); step = lambda: a @ a; step()"
 ONNX_STEP = """
@@ -49,19 +52,15 @@ def test_spin_is_what_the_passive_policy_saves(runtime):
     if runtime == "onnxruntime" and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         pytest.skip("onnx and onnxruntime are not installed")
     setup = {"openblas": NUMPY_STEP, "onnxruntime": ONNX_STEP}.get(runtime, TORCH_STEP)
-    runs = [(STEP_AND_SLEEP, source) for source in ("perf", "procfs", "stops")] + [(STEP_AND_PYTHON, None)]
+    asleep, busy = (
+        (RARE_STEP_AND_SLEEP, RARE_STEP_AND_PYTHON) if runtime == "openblas" else (STEP_AND_SLEEP, STEP_AND_PYTHON)
+    )
+    runs = [(asleep, source) for source in ("perf", "procfs", "stops")] + [(busy, None)]
     results = zip(runs, profiles(setup, runs, env), profiles(setup, runs, env | PASSIVE), strict=True)
     for (_, source), spinning, passive in results:
         # Intel's and LLVM's loops call sched_yield, which is system time and so not spin_s.
         saved = spinning["summary"]["user_s"] - passive["summary"]["user_s"]
-        spin_s = spinning["summary"]["spin_s"]
-        if runtime == "openblas":  # its caller spins while a passive worker wakes, which takes back some of the saving
-            before, after = (
-                [row for row in each["threads"] if row["owner"] == "openblas"] for each in (spinning, passive)
-            )
-            saved = sum(row["user_s"] for row in before) - sum(row["user_s"] for row in after)
-            spin_s = sum(row["spin_s"] for row in before)
-        assert spin_s == pytest.approx(saved, rel=0.15), source
+        assert spinning["summary"]["spin_s"] == pytest.approx(saved, rel=0.15), source
         assert spinning["summary"]["spin_method"] == ("estimated" if source == "procfs" else "measured")
         assert (labels(spinning), labels(passive)) == (["spin-wait"], [])
         cures = {"gnu": "OMP_WAIT_POLICY", "openblas": "OPENBLAS_THREAD_TIMEOUT", "onnxruntime": "allow_spinning"}
