@@ -4,6 +4,7 @@ import dataclasses
 import random
 from array import array
 
+from nbcpu.model.call_tree import Call, Code, StackTime, call_tree
 from nbcpu.model.capabilities import Capabilities
 from nbcpu.model.findings import Finding, Fix
 from nbcpu.model.machine import Cpu, Machine
@@ -138,6 +139,24 @@ def profile(cores=2, threads=2, bins=100, *, processes=1, spinning=True, others=
         capabilities=Capabilities("measured", "measured", "measured", "unknown", "measured"),
     )
     return dataclasses.replace(record, **changes)
+
+
+def stack(text):
+    """From `cell:3 train:12 torch/optim.py/step:40 libgomp.so!wait`. A name with no file is the user's own."""
+    calls = []
+    for word in text.split():
+        library, native, symbol = word.partition("!")
+        path, _, line = word.partition(":")
+        file, _, name = path.rpartition("/")
+        python = Code(name, f"/site-packages/{file}" if file else "<cell>", 1, is_users=not file)
+        calls.append(Call(Code(symbol, library=library)) if native else Call(python, int(line or 0)))
+    return tuple(calls)
+
+
+def with_stacks(record, *rows, slice_s=0.1):
+    """Each row is a thread's index, a stack as text, and the other fields of `StackTime` as a dict."""
+    times = (StackTime(thread, stack(text), **amounts) for thread, text, amounts in rows)
+    return dataclasses.replace(record, call_tree=call_tree(times, slice_s))
 
 
 def with_summary(record, **changes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import shlex
@@ -16,9 +17,11 @@ from nbcpu.api.files import PathName, load_profile, save_profile
 from nbcpu.api.result import Result
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.model import profile as records
+from nbcpu.model.codec import to_plain
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.findings import Finding
+from nbcpu.model.functions import Function, functions_of
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings, parse_interval
 from nbcpu.model.threads import Pool, Thread
@@ -47,6 +50,18 @@ class Profile(Result[records.Profile]):
     findings: tuple[Finding, ...]
     machine: Machine
     settings: Settings
+
+    @functools.cached_property
+    def functions(self) -> tuple[Function, ...] | None:
+        """One row for each function in each process. None where no stacks were read."""
+        return functions_of(self._record)
+
+    def _keys(self) -> list[str]:
+        return [*super()._keys(), "functions"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values. Times are seconds; unknown is None."""
+        return super().to_dict() | {"functions": to_plain(self.functions, public=True)}
 
     def save(self, path: PathName) -> Path:
         """Write the profile (`.nbcpu`), an offline page (`.html`) or a trace for Perfetto (`.json`)."""

@@ -12,7 +12,7 @@ from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Tuning
 
 _DRAWN_ONLY = ("timeline", "parts", "baseline_profile", "best_profile")
-_TABLES = ("threads", "cores", "lines", "pools", "findings", "trials")
+_TABLES = ("threads", "cores", "lines", "functions", "pools", "findings", "trials")
 
 Record = TypeVar("Record", Profile, ThreadReport, Tuning)
 
@@ -46,7 +46,7 @@ class Result(Generic[Record]):
         return dict(to_plain(self._record, public=True, without=_DRAWN_ONLY))
 
     def to_frame(self, table: str) -> Any:
-        """A pandas frame of `threads`, `cores`, `lines`, `pools`, `findings` or `trials`."""
+        """A pandas frame of `threads`, `cores`, `lines`, `functions`, `pools`, `findings` or `trials`."""
         tables = [name for name in _TABLES if name in self._keys()]
         if table not in tables:
             raise BadValueError(f"a {type(self).__name__} has the tables {', '.join(tables)}, but not {table!r}")
@@ -54,7 +54,7 @@ class Result(Generic[Record]):
             import pandas
         except ImportError:
             raise NbcpuError("frames need pandas: pip install pandas") from None
-        rows = to_plain(getattr(self._record, table), public=True)
+        rows = to_plain(getattr(self, table) or (), public=True)
         return pandas.json_normalize(rows) if table == "trials" else pandas.DataFrame(rows)
 
     def __repr__(self) -> str:

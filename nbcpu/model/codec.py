@@ -1,7 +1,8 @@
 """Converts records to plain JSON values and back, checking every type on the way in. Runs in any process.
 
 A record is a dataclass. Its fields may be str, int, float, bool, Any, an Enum (stored as its value), a Literal, an
-array of floats, a record, `tuple[X, ...]`, `dict[str, X]`, or a union, which is read as the first member that fits.
+array of floats, `Ints`, a record, `tuple[X, ...]`, `dict[str, X]`, or a union, which is read as the first member
+that fits.
 """
 
 from __future__ import annotations
@@ -16,7 +17,12 @@ import types
 import typing
 from array import array
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NewType, TypeVar
+
+if TYPE_CHECKING:
+    Ints = NewType("Ints", array[int])
+else:
+    Ints = NewType("Ints", array)
 
 T = TypeVar("T")
 Reader = Callable[[Any], Any]
@@ -79,7 +85,7 @@ def _reader(kind: Any) -> Reader:
         return functools.partial(_read_choice, {member.value: member for member in typing.cast(Any, kind)})
     if dataclasses.is_dataclass(kind):
         return functools.partial(_read_record, kind)
-    special: dict[Any, Reader] = {Any: lambda plain: plain, float: _read_number, array: _read_floats}
+    special: dict[Any, Reader] = {Any: lambda plain: plain, float: _read_number, array: _read_floats, Ints: _read_ints}
     return special.get(kind) or functools.partial(_expect, kind)
 
 
@@ -120,6 +126,10 @@ def _read_floats(plain: Any) -> array[float]:
     return values
 
 
+def _read_ints(plain: Any) -> array[int]:
+    return _little_endian(array("i", base64.b64decode(_expect(str, plain), validate=True)))
+
+
 def _read_record(kind: Any, plain: Any) -> Any:
     readers, values = _field_readers(kind), {}
     for name, item in _expect(dict, plain).items():
@@ -140,7 +150,7 @@ def _field_readers(kind: Any) -> dict[str, Reader]:
     return {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
 
 
-def _little_endian(values: array[float]) -> array[float]:
+def _little_endian(values: array[Any]) -> array[Any]:
     if sys.byteorder == "big":
         values = values[:]
         values.byteswap()

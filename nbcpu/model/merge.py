@@ -13,7 +13,8 @@ from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Library, Profile, Summary
 from nbcpu.model.settings import Settings
 
-_SUMMED = ("cpu_s", "user_s", "sys_s", "work_s", "spin_s", "runqueue_wait_s", "tail_cpu_s", "io_bytes", "io_calls")
+_TIMES = ("cpu_s", "user_s", "sys_s", "work_s", "spin_s", "runqueue_wait_s", "tail_cpu_s", "gc_s")
+_SUMMED = (*_TIMES, "io_bytes", "io_calls")
 _SUMMED_WHERE_PRESENT = ("gpu_wait_s", "throttled_s")  # None also where there is no GPU, or no quota
 _LARGEST = ("tail_s", "max_gap_s", "throttled_share")
 _BY_CLOCK = (

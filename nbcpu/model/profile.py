@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from nbcpu.model.call_tree import CallTree
 from nbcpu.model.capabilities import Capabilities
 from nbcpu.model.findings import INTERNAL, Finding
 from nbcpu.model.machine import Machine
@@ -37,6 +38,7 @@ class Summary:
     io_bytes: int | None = None  # through read and write calls
     io_calls: int | None = None
     grown_pages: int | None = None  # resident memory gained, up to each process's peak
+    gc_s: float | None = None  # CPU time in Python's cycle collector
 
     @property
     def cores_used(self) -> float | None:
@@ -140,5 +142,6 @@ class Profile:
     timeline: Timeline | None = None
     parts: tuple[Profile, ...] = ()
     capabilities: Capabilities = field(default_factory=Capabilities)
+    call_tree: CallTree | None = field(default=None, repr=False, metadata=INTERNAL)  # None if no stacks were read
     spin_remedy: str = field(default="", repr=False, metadata=INTERNAL)  # the step that would let spin be measured
     diagnosis_failed: bool = field(default=False, repr=False, metadata=INTERNAL)  # some rule, by a fault of ours

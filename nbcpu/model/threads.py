@@ -119,6 +119,7 @@ class Thread:
     waits: dict[str, float] = field(default_factory=dict)  # seconds asleep by cause: see recording/probes/sleep.py
     libraries: dict[str, float] = field(default_factory=dict)  # seconds of work by native library
     spin_measured: bool = field(default=False, repr=False, metadata=INTERNAL)  # and not only estimated
+    gil_wait_s: float | None = None
 
     @property
     def is_worker(self) -> bool:
@@ -141,6 +142,7 @@ class Process:
     env: dict[str, str] = field(default_factory=dict)  # thread-related variables only
     worker: bool | None = field(default=None, repr=False, metadata=INTERNAL)  # started by a loader or a process pool
     free_threaded: bool = field(default=False, repr=False, metadata=INTERNAL)  # its Python may have no GIL
+    peak_memory: int | None = None  # resident bytes
 
 
 @dataclass(frozen=True)

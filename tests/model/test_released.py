@@ -40,7 +40,11 @@ def test_every_kind_of_recording_is_among_them():
 @each_file
 def test_the_tables_are_those_that_the_release_gave(path):
     added = {"capabilities": dict.fromkeys(["spin", "cores", "stacks", "symbols", "children"], "unknown")}
-    assert nbcpu.load(path).to_dict() == json.loads(path.with_suffix(".json").read_text()) | added
+    expected = json.loads(path.with_suffix(".json").read_text()) | added | {"functions": None}
+    expected["summary"]["gc_s"] = None
+    expected["threads"] = [row | {"gil_wait_s": None} for row in expected["threads"]]
+    expected["processes"] = [row | {"peak_memory": None} for row in expected["processes"]]
+    assert nbcpu.load(path).to_dict() == expected
 
 
 @each_file
