@@ -7,8 +7,10 @@ import os
 import re
 import shutil
 import sqlite3
+import tempfile
 import textwrap
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -367,15 +369,21 @@ def test_a_user_without_root_is_guarded_too(tmp_path):
     assert contents(tmp_path) == files
 
 
+@pytest.fixture
+def temporary():
+    """A short path. A loader's workers bind sockets in it, and past 107 bytes the loader waits for them for ever."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs transformers and accelerate")
-def test_a_hugging_face_trainer_with_workers_and_checkpoints_is_tuned(tmp_path):
+def test_a_hugging_face_trainer_with_workers_and_checkpoints_is_tuned(tmp_path, temporary):
     cell = """config = BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)
 arguments = TrainingArguments('out', max_steps=4, save_steps=1, save_total_limit=2, dataloader_num_workers=2)
 data = [{'input_ids': torch.ones(4, dtype=int), 'labels': 1}] * 32
 Trainer(BertForSequenceClassification(config), arguments, train_dataset=data).train()
 assert sorted(os.listdir('out')) == ['checkpoint-3', 'checkpoint-4']"""
     (work := tmp_path / "work").mkdir()
-    (temporary := tmp_path / "tmp").mkdir()
     with Notebook({"TMPDIR": str(temporary), "HF_HUB_OFFLINE": "1"}, cwd=work) as kernel:
         kernel.run("import os, torch\nfrom transformers import BertConfig, BertForSequenceClassification")
         kernel.run("from transformers import Trainer, TrainingArguments")
