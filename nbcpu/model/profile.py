@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from nbcpu.model.call_tree import CallTree
 from nbcpu.model.capabilities import Capabilities
+from nbcpu.model.cluster import Cluster
 from nbcpu.model.findings import INTERNAL, Finding
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import Settings
@@ -145,3 +146,4 @@ class Profile:
     call_tree: CallTree | None = field(default=None, repr=False, metadata=INTERNAL)  # None if no stacks were read
     spin_remedy: str = field(default="", repr=False, metadata=INTERNAL)  # the step that would let spin be measured
     diagnosis_failed: bool = field(default=False, repr=False, metadata=INTERNAL)  # some rule, by a fault of ours
+    cluster: Cluster | None = field(default=None, repr=False, metadata=INTERNAL)  # whose workers did the work

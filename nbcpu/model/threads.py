@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from nbcpu.model.cluster import Cluster
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.findings import INTERNAL, Finding
 from nbcpu.model.machine import Machine
@@ -166,6 +167,7 @@ class ThreadReport:
     changes: tuple[str, ...] = ()  # what was just set, as read back, and what could not be
     check: Check | None = None
     notices: tuple[str, ...] = ()
+    cluster: Cluster | None = field(default=None, repr=False, metadata=INTERNAL)  # if these are its workers'
 
     @property
     def main_mask(self) -> Cpus | None:

@@ -52,6 +52,7 @@ class Target:
     tid: int | None = None  # the thread that runs the cell; None for a process that is watched from outside
     cell: Cell | None = None
     env: dict[str, str] | None = None  # its thread-related variables now, where it records itself
+    others: tuple[int, ...] = ()  # more roots, which need not be related to it: a cluster's workers on this host
 
 
 class Started(NamedTuple):

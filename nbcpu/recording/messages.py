@@ -4,6 +4,7 @@ kernel                      sampler
 Start                   ->
                         <-  Ready
 Suspended, LineSeen     ->              any number
+Follow                  ->              any number
 Stop                    ->              a second one cuts the tail short
                         <-  Stopped
 Report                  ->
@@ -63,6 +64,14 @@ class LineSeen:
 
 
 @dataclass(frozen=True)
+class Follow:
+    """More roots for the workload."""
+
+    pids: tuple[int, ...]
+    kind: Literal["follow"] = "follow"
+
+
+@dataclass(frozen=True)
 class Stop:
     kind: Literal["stop"] = "stop"
 
@@ -88,7 +97,7 @@ class Recorded:
     kind: Literal["recorded"] = "recorded"
 
 
-Message = Start | Ready | Suspended | LineSeen | Stop | Stopped | Report | Recorded
+Message = Start | Ready | Suspended | LineSeen | Follow | Stop | Stopped | Report | Recorded
 
 
 class Channel:

@@ -238,6 +238,10 @@ class ProcessReader(abc.ABC):
 class ProcessFinder(abc.ABC):
     """Finds one process and its descendants, without the hidden ones and theirs. The root is found even if hidden."""
 
+    def add_roots(self, pids: Collection[int]) -> None:
+        """Find these too, with their descendants."""
+        return
+
     def may_have_news(self) -> bool | None:
         """Cheaply, whether a process or thread may have started since the last call. None if it cannot tell."""
         return None

@@ -23,6 +23,7 @@ def test_each_message_arrives_as_itself(channel):
         messages.Ready(True),
         messages.Suspended(3),
         messages.LineSeen(3, False),
+        messages.Follow((4, 5)),
         messages.Stop(),
         messages.Stopped(),
         messages.Report(KernelSeen(thread_names={"7": "a"}), (Limited(Limit.SAMPLER_STOPPED),), Finished("error")),

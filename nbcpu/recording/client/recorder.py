@@ -23,7 +23,7 @@ from nbcpu.recording.client.line_thread import LineThread
 from nbcpu.recording.client.link import Link, shutdown, start_recording
 from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Started, Target, Totals, clock
 from nbcpu.recording.interpreter import describe_interpreter, is_free_threaded
-from nbcpu.recording.messages import Message, Recorded, Report, Start, Stop, Stopped, Suspended
+from nbcpu.recording.messages import Follow, Message, Recorded, Report, Start, Stop, Stopped, Suspended
 from nbcpu.recording.own_threads import OwnThreads
 from nbcpu.runtimes.survey import describe_pools, settings_in_force
 from nbcpu.runtimes.variables import thread_variables
@@ -48,6 +48,8 @@ class Recorder:
         self._limits: list[Limited] = []
         self._pools_before: tuple[Pool, ...] = ()
         self._suspended_line = 0
+        self._others: tuple[int, ...] = ()
+        self.hidden: tuple[int, ...] = ()  # more processes of nbcpu's own, to be set before `start`
         self.interrupted = False  # Interrupt cut the wait for the tail short
 
     @property
@@ -60,6 +62,7 @@ class Recorder:
             self._pools_before = describe_pools()
         machine, env = self._machine(), thread_variables(os.environ)
         self._target = Target(os.getpid(), machine, self._interval_s, self._kind, tid=tid, cell=self._cell, env=env)
+        self._target = dataclasses.replace(self._target, others=self._others)
         try:
             self._start_sampler()
         except BaseException as error:
@@ -73,6 +76,11 @@ class Recorder:
         self._times, self._unix_time, self._started = os.times(), time.time(), clock()
         self._marks = marks.Marks(self._started)
         marks.listeners.append(self._marks)
+
+    def follow(self, pids: tuple[int, ...]) -> None:
+        """Record these processes and their descendants too. It may be called before `start`, and from any thread."""
+        self._others += pids
+        self._tell(Follow(pids))
 
     def suspended_at(self, line: int) -> None:
         """Say where the cell waits in `await`."""
@@ -102,7 +110,7 @@ class Recorder:
             self._line_thread = LineThread(self._cell, self._tell)
             self._line_thread.start()
         ours = {thread.native_id or 0 for thread in threading.enumerate() if thread.name.startswith("nbcpu")}
-        hidden = *helper_pids(), *(ours - {self._target.tid})
+        hidden = *helper_pids(), *self.hidden, *(ours - {self._target.tid})
         interpreter = describe_interpreter() if self._cell else None
         self._link, ready = start_recording(Start(self._target, self._system.source, hidden, interpreter))
         if ready.reads_stack:

@@ -31,6 +31,16 @@ class Tree:
             if process.has_run():
                 self._list_threads(process, now)
 
+    def adopt(self, roots: Collection[int]) -> None:
+        """Follow more processes, which were running before. They count from now."""
+        self.discover()
+        known = set(self.processes)
+        self.finder.add_roots(roots)
+        self.discover()
+        for pid in self.processes.keys() - known:
+            self.processes[pid].read(self.read_at, clock(), Depth.ALL)
+            self.processes[pid].set_baseline()
+
     def read(self, depth: Depth) -> None:
         since, self.read_at = self.read_at, clock()
         for process in self.processes.values():  # parents first, so that no child is counted by both

@@ -47,6 +47,7 @@ class Workload:
     def begin(self) -> float:
         """Read the baseline, and return its time."""
         tree = self._tree
+        tree.finder.add_roots(self.target.others)
         tree.finder.may_have_news()
         tree.discover()
         self._identity.identify_new()
@@ -72,6 +73,10 @@ class Workload:
     def look_for_births(self) -> None:
         if self._tree.finder.may_have_news():
             self._discover()
+
+    def adopt(self, roots: Collection[int]) -> None:
+        self._tree.adopt(roots)
+        self._discover()
 
     def poll(self) -> None:
         """Read the busy threads' counters, to place their time within the window."""

@@ -9,7 +9,7 @@ import sys
 
 from nbcpu.recording.builder.builder import Builder
 from nbcpu.recording.events import Event, Frame, StackSample, clock
-from nbcpu.recording.messages import Channel, LineSeen, Ready, Recorded, Report, Start, Stop, Stopped, Suspended
+from nbcpu.recording.messages import Channel, Follow, LineSeen, Ready, Recorded, Report, Start, Stop, Stopped, Suspended
 from nbcpu.recording.probes.python_stack import open_stack
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler.session import Session
@@ -28,6 +28,8 @@ def record(channel: Channel, start: Start) -> None:
         while not isinstance(message := channel.receive(max(session.wake_at - clock(), 0.0)), Stop):
             if isinstance(message, Suspended):
                 session.suspended_at = StackSample(message.line)
+            elif isinstance(message, Follow):
+                workload.adopt(message.pids)
             elif isinstance(message, LineSeen):
                 frame = Frame(message.innermost_file, message.innermost_function, message.innermost_line)
                 session.add_stack(StackSample(message.line, frame if frame.file else None, message.awaits_loader))

@@ -92,10 +92,14 @@ class ProcProcess(ProcessReader):
 
 class ProcFinder(ProcessFinder):
     def __init__(self, root: int, hidden: Collection[int], has_schedstat: bool) -> None:
-        self._root, self._hidden, self._has_schedstat = root, hidden, has_schedstat
+        self._roots, self._hidden, self._has_schedstat = {root}, hidden, has_schedstat
         self._strangers: set[int] = set()
         self._loadavg = ProcFile("/proc/loadavg")  # it ends with the last id that Linux handed out
         self._newest, self._searches_due = b"", 0
+
+    def add_roots(self, pids: Collection[int]) -> None:
+        self._roots.update(pids)
+        self._strangers.clear()
 
     def may_have_news(self) -> bool | None:
         newest = (self._loadavg.read(True) or b"").rpartition(b" ")[2].strip()
@@ -114,7 +118,8 @@ class ProcFinder(ProcessFinder):
         while generation := [
             ProcProcess(pid, stat, self._has_schedstat)
             for pid, stat in new.items()
-            if stat and pid not in family and (pid == self._root or (stat.parent in family and pid not in self._hidden))
+            if stat and pid not in family
+            if pid in self._roots or (stat.parent in family and pid not in self._hidden)
         ]:
             found += generation
             family.update(process.pid for process in generation)

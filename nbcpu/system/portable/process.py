@@ -117,7 +117,10 @@ class PsutilFinder(ProcessFinder):
     def __init__(
         self, root: int, hidden: Collection[int], reader_of: Callable[[psutil.Process], ProcessReader] = PsutilProcess
     ) -> None:
-        self._root, self._hidden, self._reader_of = root, hidden, reader_of
+        self._roots, self._hidden, self._reader_of = [root], hidden, reader_of
+
+    def add_roots(self, pids: Collection[int]) -> None:
+        self._roots += pids
 
     def may_have_news(self) -> bool | None:
         """Only Linux keeps an account of a child that has ended. Elsewhere it must be found while it lives."""
@@ -125,11 +128,13 @@ class PsutilFinder(ProcessFinder):
 
     def find_new(self, known: Collection[int]) -> list[ProcessReader]:
         family, found, processes = set(known), list[ProcessReader](), list[psutil.Process]()
-        with contextlib.suppress(*UNREADABLE):
-            processes.append(psutil.Process(self._root))
-            processes += processes[0].children(recursive=True)
+        for root in self._roots:
+            with contextlib.suppress(*UNREADABLE):
+                if all(process.pid != root for process in processes):
+                    processes.append(psutil.Process(root))
+                    processes += processes[-1].children(recursive=True)
         for process in processes:
-            is_root = process.pid == self._root
+            is_root = process.pid in self._roots
             if process.pid not in family and (is_root or process.pid not in self._hidden):
                 reader = self._reader_of(process)
                 if reader.read_status() and (is_root or reader.status.parent in family):
