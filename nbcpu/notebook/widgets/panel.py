@@ -7,8 +7,8 @@ from typing import Any
 import ipywidgets
 
 from nbcpu.notebook.widgets.activity import Activity
-from nbcpu.notebook.widgets.live import live_in
 from nbcpu.notebook.widgets.parts import discard
+from nbcpu.notebook.widgets.registry import registry_in
 
 # A widget's HTML has the line height and margins of a one-line control.
 _STYLE = """
@@ -23,14 +23,14 @@ _STYLE = """
 
 class Panel:
     def __init__(self, shell: Any) -> None:
-        self.live = live_in(shell)
-        self.activity = Activity(self.live.jobs)
+        self.registry = registry_in(shell)
+        self.activity = Activity(self.registry.jobs)
         self.box = ipywidgets.VBox(layout={"max_width": "1100px"}).add_class("nbcpu-panel")
         self._style = ipywidgets.HTML(f"<style>{_STYLE}</style>", layout={"display": "none"})
 
     def fill(self, *children: ipywidgets.Widget, shared_plots: bool = False) -> None:
-        self.box.children = [self._style, *([self.live.library] if shared_plots else []), *children]
-        self.live.add(self)
+        self.box.children = [self._style, *([self.registry.library] if shared_plots else []), *children]
+        self.registry.add(self)
 
     def hide(self, name: str) -> None:
         """Hide the page's elements of this class for as long as the panel is on the page."""

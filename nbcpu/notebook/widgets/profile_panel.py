@@ -51,7 +51,7 @@ class ProfilePanel(Panel):
         self._can_rerun = not cell.in_function
         if self._can_rerun:
             self._runs = RunList(first, self._choose)
-            self._reruns = Reruns(self.live, cell, first, self.activity, self._runs.add)
+            self._reruns = Reruns(self.registry, cell, first, self.activity, self._runs.add)
             self._reruns.allow_writes = allow_writes
             self._controls = Controls(record.machine, self._prepare)
             self._controls.show(asked, record.settings)
@@ -102,7 +102,7 @@ class ProfilePanel(Panel):
     def _prepare(self) -> None:
         """A touched control means that a re-run is likely. Any trouble shows when it comes."""
         if not self.activity.busy:
-            self.live.jobs.submit(Job(lambda: self._reruns.prepare(self._controls.read()), lambda error: None))
+            self.registry.jobs.submit(Job(lambda: self._reruns.prepare(self._controls.read()), lambda error: None))
 
     def _try(self, run: Run, fix: Settings) -> None:
         named = {name: value for name in ("threads", "wait", "affinity") if (value := getattr(fix, name))}
@@ -124,7 +124,7 @@ class ProfilePanel(Panel):
 
         copy = self._reruns.copy()
         copy.take()
-        result = TuningResult(self.live, inline=self._inline)
+        result = TuningResult(self.registry, inline=self._inline)
         replace_children(self._tuning, [result.box])
 
         def follow(progress: Progress) -> None:

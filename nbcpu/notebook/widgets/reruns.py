@@ -19,7 +19,7 @@ from nbcpu.notebook.cell import UserCell
 from nbcpu.notebook.recorded import run_recorded
 from nbcpu.notebook.widgets.activity import Activity
 from nbcpu.notebook.widgets.jobs import Wait
-from nbcpu.notebook.widgets.live import Live
+from nbcpu.notebook.widgets.registry import Registry
 from nbcpu.views.words import settings_label
 
 if TYPE_CHECKING:
@@ -43,12 +43,12 @@ class Reruns:
     """Only runs of one copy are compared, so each copy begins with a baseline: the first run's settings, again."""
 
     def __init__(
-        self, live: Live, cell: UserCell, first: Run, activity: Activity, on_runs: Callable[[list[Run]], None]
+        self, registry: Registry, cell: UserCell, first: Run, activity: Activity, on_runs: Callable[[list[Run]], None]
     ) -> None:
         self.first = first
         self.baseline: Run | None = None
         self.allow_writes = self.accepts_risk = False
-        self._live, self._cell, self._activity, self._on_runs = live, cell, activity, on_runs
+        self._registry, self._cell, self._activity, self._on_runs = registry, cell, activity, on_runs
         self._copy: CellCopy | None = None
         self._count = 0
 
@@ -63,7 +63,7 @@ class Reruns:
             self._copy.allow_writes()
         if self.accepts_risk:
             self._copy.accept_risk()
-        self._live.use_copy(self)
+        self._registry.use_copy(self)
         return self._copy
 
     def prepare(self, asked: Settings) -> None:
@@ -115,7 +115,7 @@ class Reruns:
 
     def drop_copy(self) -> None:
         copy, self._copy, self.baseline = self._copy, None, None
-        self._live.forget_copy(self)
+        self._registry.forget_copy(self)
         if copy:
             copy.close()
 

@@ -56,7 +56,7 @@ class ThreadsPanel(Panel):
             self._show(record)
 
         if not self._showing:
-            self.live.jobs.submit(Job(begin, self.activity.explain))
+            self.registry.jobs.submit(Job(begin, self.activity.explain))
 
     def _show(self, record: ThreadReport) -> None:
         self._report.value = threads_html(record)

@@ -10,9 +10,9 @@ import ipywidgets
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.notebook.widgets.activity import Activity
 from nbcpu.notebook.widgets.applying import apply
-from nbcpu.notebook.widgets.live import Live
 from nbcpu.notebook.widgets.panel import Panel
 from nbcpu.notebook.widgets.parts import button, row
+from nbcpu.notebook.widgets.registry import Registry
 from nbcpu.views import html
 from nbcpu.views.layout import Slot
 
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 class TuningResult:
     """Part of the view of `%%cputune`, and of a profile's after Tune."""
 
-    def __init__(self, live: Live, *, inline: bool) -> None:
+    def __init__(self, registry: Registry, *, inline: bool) -> None:
         self._inline = inline
-        self._activity = Activity(live.jobs)
+        self._activity = Activity(registry.jobs)
         self._verdict, self._plots, self._table = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
         self._buttons, self._recipe, self._profiles = row(), ipywidgets.HTML(), ipywidgets.HTML()
         parts = [self._verdict, self._plots, self._table, self._buttons, self._activity.box, self._recipe]
@@ -70,7 +70,7 @@ class TuningPanel(Panel):
 
     def __init__(self, shell: Any, *, inline: bool) -> None:
         super().__init__(shell)
-        self._result = TuningResult(self.live, inline=inline)
+        self._result = TuningResult(self.registry, inline=inline)
         self.activity.shows_every_notice = True
         self.activity.start_progress("Copying the cell's inputs")
         self.activity.say("Interrupt the kernel to stop. The results so far are kept.")

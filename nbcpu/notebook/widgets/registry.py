@@ -27,7 +27,7 @@ class CopyHolder(Protocol):
     def drop_copy(self) -> None: ...
 
 
-class Live:
+class Registry:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.jobs = Jobs(shell)
@@ -81,17 +81,17 @@ class Live:
             holder.rest()
 
 
-_live: Live | None = None
+_registry: Registry | None = None
 
 
-def live_in(shell: Any) -> Live:
-    global _live
-    _live = _live or Live(shell)
-    return _live
+def registry_in(shell: Any) -> Registry:
+    global _registry
+    _registry = _registry or Registry(shell)
+    return _registry
 
 
 def shutdown() -> None:
-    global _live
-    ending, _live = _live, None
+    global _registry
+    ending, _registry = _registry, None
     if ending:
         ending.close()
