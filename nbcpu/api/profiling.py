@@ -29,6 +29,7 @@ from nbcpu.recording.client import marks
 from nbcpu.recording.client.recorder import Cell, Recorder, shutdown
 from nbcpu.recording.events import clock
 from nbcpu.recording.sampler.watch import Ending, watch
+from nbcpu.recording.source import with_source
 from nbcpu.runtimes.environment import apply_environment
 from nbcpu.runtimes.variables import environment_for
 from nbcpu.system.affinity import resolve
@@ -91,7 +92,7 @@ class Recording:
         self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
 
     def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
-        return Profile(diagnose(self.recorder.stop(outcome, notices)))
+        return Profile(diagnose(with_source(self.recorder.stop(outcome, notices))))
 
 
 class _Block:
@@ -179,9 +180,9 @@ def run_command(
         cpus=cpus,
         ending=ending,
     )
-    return Profile(diagnose(record))
+    return Profile(diagnose(with_source(record)))
 
 
 def attach(pid: int, interval_s: float, should_stop: Callable[[], bool], ending: Ending | None = None) -> Profile:
     record = watch(pid, kind="process", title=None, interval_s=interval_s, should_stop=should_stop, ending=ending)
-    return Profile(diagnose(record))
+    return Profile(diagnose(with_source(record)))

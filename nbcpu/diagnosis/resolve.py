@@ -48,7 +48,11 @@ def run_rules(ask: Ask) -> tuple[list[Finding], dict[str, Exception]]:
 
 def _finding(found: Candidate, gist: str) -> Finding:
     severity = "problem" if found.problem else "note"
+    evidence = found.evidence
+    if place := found.place:
+        gist += f", in {place.label}"
+        evidence = evidence | {"function": place.name, "function_file": place.code.file, "function_line": place.line}
     finding = Finding(
-        found.code, found.cause, severity, found.headline, found.evidence, found.cost_s, found.fix, gist, ""
+        found.code, found.cause, severity, found.headline, evidence, found.cost_s, found.fix, gist, "", found.measured
     )
     return finding.followed_by(found.detail)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcpu.diagnosis.facts import Facts
+from nbcpu.model.blame import Place
 from nbcpu.model.findings import Fix
 from nbcpu.model.profile import SHORTEST_JUDGED_S
 from nbcpu.model.threads import ThreadReport
@@ -34,8 +35,10 @@ class Candidate:
 
     problem: bool  # worth acting on; otherwise it is a note
     headline: str  # one sentence: what happened
-    detail: str = ""  # the evidence in words
+    detail: str = ""  # how it came about
     evidence: dict[str, Any]  # plain JSON values
+    measured: str = ""  # the figures of the evidence that the sentences above lack, with their units
+    place: Place | None = None  # the user's function that is behind it; the verdict and the evidence name it
     cost_s: float | None = None  # CPU seconds wasted or left idle
     fix: Fix
     cause: str | None = None

@@ -14,6 +14,7 @@ from nbcpu.experiments.trials.running import OnOutput
 from nbcpu.experiments.trials.state import StartMode
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
+from nbcpu.recording.source import with_source
 
 
 def rerun(
@@ -55,4 +56,4 @@ def rerun(
 
 def _finish(report: Report, remarks: list[str]) -> Profile:
     assert report.profile
-    return diagnose(dataclasses.replace(report.profile, notices=(*remarks, *report.profile.notices)))
+    return diagnose(dataclasses.replace(with_source(report.profile), notices=(*remarks, *report.profile.notices)))

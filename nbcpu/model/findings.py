@@ -45,6 +45,17 @@ class Finding:
     fix: Fix
     _gist: str | None = field(default=None, repr=False, metadata=INTERNAL)
     _detail: str | None = field(default=None, repr=False, metadata=INTERNAL)  # all of `message` after the headline
+    _measured: str = field(default="", repr=False, metadata=INTERNAL)  # the figures of `evidence`, in a sentence
+
+    @property
+    def evidence_text(self) -> str:
+        cost = f"It cost {self.cost_s:,.{2 if self.cost_s < 10 else 0}f} CPU seconds." if self.cost_s else ""
+        return f"{self._measured} {cost}".strip()
+
+    @property
+    def is_harmless(self) -> bool:
+        """A note on the process, and not on the run, which is worth saying only once."""
+        return self.evidence.get("harmless") is True
 
     @property
     def gist(self) -> str:

@@ -95,6 +95,28 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """Consecutive lines of the user's source, from `line` on."""
+
+    file: str
+    line: int
+    text: str
+
+    @property
+    def lines(self) -> range:
+        return range(self.line, self.line + self.text.count("\n") + 1)
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A busy process that is no part of the workload."""
+
+    pid: int
+    name: str  # of its program alone
+    cpu_s: float  # while it was watched, which is only a part of the run
+
+
+@dataclass(frozen=True)
 class Library:
     name: str
     work_s: float
@@ -144,6 +166,8 @@ class Profile:
     parts: tuple[Profile, ...] = ()
     capabilities: Capabilities = field(default_factory=Capabilities)
     call_tree: CallTree | None = field(default=None, repr=False, metadata=INTERNAL)  # None if no stacks were read
+    excerpts: tuple[Excerpt, ...] = field(default=(), repr=False, metadata=INTERNAL)  # of the call tree's busiest lines
+    neighbours: tuple[Neighbour, ...] = field(default=(), repr=False, metadata=INTERNAL)  # the busiest first
     spin_remedy: str = field(default="", repr=False, metadata=INTERNAL)  # the step that would let spin be measured
     diagnosis_failed: bool = field(default=False, repr=False, metadata=INTERNAL)  # some rule, by a fault of ours
     cluster: Cluster | None = field(default=None, repr=False, metadata=INTERNAL)  # whose workers did the work

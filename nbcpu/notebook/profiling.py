@@ -31,6 +31,7 @@ async def perform(call: Call) -> None:
     if cell.awaits and not call.can_await:
         raise BadValueError(f"this code awaits, which works only where {call.magic} is not inside another magic")
     try:
+        from nbcpu.notebook.notes import without_repeats
         from nbcpu.notebook.recorded import run_recorded
 
         deliver = _deliverer(call, cell)
@@ -43,6 +44,7 @@ async def perform(call: Call) -> None:
         if recorded.forked:
             call.end(recorded.ending)
             return
+        recorded.profile = recorded.profile and without_repeats(recorded.profile, shown=not call.quiet)
         call.keep(recorded.profile)
         call.end(recorded.ending)
         for failure in recorded.failures:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.machine import Machine
-from nbcpu.model.profile import Mark
+from nbcpu.model.profile import Mark, Neighbour
 from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Pool, Thread
 from nbcpu.system.process import Visibility
@@ -189,6 +189,12 @@ class GpuUsed(NamedTuple):
     ours: bool | None  # whether the workload has a context on it; None if it may have
 
 
+class NeighboursSeen(NamedTuple):
+    """Replaces what was known of other busy processes."""
+
+    busiest: tuple[Neighbour, ...]
+
+
 class Totals(NamedTuple):
     """What the system counts only for the workload as a whole, under the names of `Summary`'s fields."""
 
@@ -257,6 +263,7 @@ Event = (
     | Window
     | Slept
     | GpuUsed
+    | NeighboursSeen
     | Totals
     | Limited
     | CellEnded

@@ -82,6 +82,10 @@ class System(abc.ABC):
     def set_affinity(self, tid: int, cpus: Iterable[int]) -> None:
         """For one of this process's `thread_ids`. A refusal is silent: read it back."""
 
+    def process_times(self) -> dict[tuple[int, str], float]:
+        """The CPU seconds of every process that may be read, by its id and its program's name."""
+        return {}
+
     def start_environment(self, pid: int | None = None) -> dict[str, str] | None:
         """The variables that the process was started with, whatever it has set since."""
         return None

@@ -31,7 +31,7 @@ from nbcpu.views.markup import (
 )
 from nbcpu.views.tables import Table
 from nbcpu.views.text import plain_text
-from nbcpu.views.words import clean, evidence_label, finding_name
+from nbcpu.views.words import clean, finding_name
 
 _SIGNS = {"ok": "✓", "note": "i", "problem": "!"}  # so that colour is never the only sign
 
@@ -184,6 +184,6 @@ def _opening(opening: layout.Opening) -> str:
 def _finding(finding: Finding) -> str:
     rest = finding.message[len(finding.headline) :]
     fix = f"<p><b>Fix:</b> {prose(finding.fix.text)}</p>" if finding.fix.text else ""
-    evidence = [f"{finding.severity}: {finding_name(finding)}", evidence_label(finding.evidence, finding.cost_s)]
+    evidence = [f"{finding.severity}: {finding_name(finding)}", finding.evidence_text]
     footer = paragraph(" · ".join(filter(None, evidence)), "dim")
     return _card(finding.severity, f"<p><b>{prose(finding.headline)}</b>{prose(rest)}</p>{fix}{footer}")

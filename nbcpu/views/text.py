@@ -15,7 +15,7 @@ from nbcpu.views.layout import Block, Record, layout_of
 from nbcpu.views.tables import Table
 from nbcpu.views.terminal import Terminal, level
 from nbcpu.views.verdict import are_placed, hosts_of
-from nbcpu.views.words import UNKNOWN, clean, evidence_label, finding_name, percent, share
+from nbcpu.views.words import UNKNOWN, clean, finding_name, percent, share
 
 _MOST_LONG_BARS = 32  # with more cores, each gets one character
 _CORES_A_LINE = 32
@@ -75,7 +75,7 @@ def _finding(out: Terminal, finding: Finding) -> list[str]:
     return [
         *out.paragraph(f"{finding.severity}[{finding_name(finding)}]", style),
         *out.paragraph(finding.message, first="  "),
-        *out.paragraph(evidence_label(finding.evidence, finding.cost_s), "dim", "  evidence: "),
+        *out.paragraph(finding.evidence_text, "dim", "  evidence: "),
         *out.paragraph(finding.fix.text, first="  fix: "),
     ]
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from typing import Any
 
 from nbcpu.model.findings import Finding
 from nbcpu.model.settings import Settings
 
 UNKNOWN = "unknown"
-_LONGEST_FACT = 90  # characters, for one item of a finding's evidence
 
 
 def clean(text: str, most: int | None = None) -> str:
@@ -112,34 +110,6 @@ def progress_label(message: str, left_s: float | None) -> str:
 
 def finding_name(finding: Finding) -> str:
     return "/".join(filter(None, [finding.code, finding.cause]))
-
-
-def evidence_label(evidence: dict[str, Any], cost_s: float | None) -> str:
-    facts = [_fact(name, value) for name, value in evidence.items() if value not in (None, "", [], (), {})]
-    if cost_s:
-        facts.insert(0, f"cost {seconds(cost_s)} of CPU")
-    return " · ".join(clean(fact, _LONGEST_FACT) for fact in facts)
-
-
-def _fact(name: str, value: Any) -> str:
-    """A key of the evidence names its unit: `_s` for seconds, `share` for a fraction."""
-    measured = isinstance(value, int | float) and not isinstance(value, bool)
-    if measured and name.endswith("_s") and not name.endswith("_per_s"):
-        return f"{name[:-2].replace('_', ' ')} {seconds(value)}"
-    shown = percent(value) if measured and "share" in name.split("_") else _value(value)
-    return f"{name if name.isupper() else name.replace('_', ' ')} {shown}"
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return number(value)
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_value, value[:_LONGEST_FACT]))
-    if isinstance(value, dict):
-        return ", ".join(f"{name}={_value(item)}" for name, item in value.items())
-    return known(value)
 
 
 def code_spans(text: str) -> list[str]:

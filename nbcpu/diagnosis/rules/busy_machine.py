@@ -15,6 +15,8 @@ _LOST_OF_CPU = 0.25  # of our own CPU time; background noise stays under a tenth
 _LOST_OF_WALL = 0.1  # work that mostly sleeps has little CPU time to compare with
 _LEAST_S = 0.1  # the machine's load is read no more finely
 _FULL = 0.95  # where queueing is unknown, only CPUs this full show it
+_NAMED = 0.2  # of the busiest neighbour's time: one with less is left out of the message
+_SEEN = 0.1  # of the others' load: neighbours with less are bystanders, and the busy ones were not seen
 
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
@@ -28,15 +30,27 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
     if lost_s < max(_LOST_OF_CPU * facts.cpu_s, _LEAST_S, _LOST_OF_WALL * facts.wall_s):
         return
     free = max(math.floor(len(cpus) - others_s / facts.wall_s), 1)
-    fix = Fix("Find them with `top`, and run when they are done, or on other CPUs. Timings taken now say little.")
+    fix = Fix("Run when they are done, or on other CPUs. Timings taken now say little.")
     if facts.working_teams and facts.most_at_once(facts.busy) > free:
         fix = Fix(f"{fix.text} Meanwhile a smaller pool waits less for its slowest thread.", Settings(threads=free))
-    ran = words.seconds(facts.cpu_s)
+    neighbours = facts.profile.neighbours
+    named = [each for each in neighbours if each.cpu_s >= _NAMED * neighbours[0].cpu_s]
+    detail = "They could not be named: they were brief, or are hidden, as those outside a container are."
+    if sum(each.cpu_s for each in named) >= _SEEN * others_s:
+        names = words.listed(f"{words.code(each.name)} (pid {each.pid})" for each in named)
+        detail = f"The busiest {'was' if len(named) == 1 else 'were'} {names}."
+    else:
+        named = []
+    measured = f"They used {words.seconds(others_s)} on {words.count(len(cpus), 'CPU')}."
+    if wait_s is not None:
+        measured += f" This work queued for {words.seconds(wait_s)} and ran for {words.seconds(facts.cpu_s)}."
+    others = [{"pid": each.pid, "name": each.name} for each in named]
     yield Candidate(
         problem=True,
         headline=f"Other processes held {words.percent(others_s, whole_s)} of the CPUs that this work runs on.",
-        detail="" if wait_s is None else f"Its threads queued for {words.seconds(wait_s)} and ran for {ran}.",
-        evidence={"other_s": others_s, "runqueue_wait_s": wait_s, "cpus": len(cpus)},
+        detail=detail,
+        evidence={"other_s": others_s, "runqueue_wait_s": wait_s, "cpus": len(cpus), "others": others},
+        measured=measured,
         cost_s=lost_s,
         fix=fix,
         explains=SYMPTOMS_OF_CONTENTION,

@@ -44,6 +44,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
         headline=f"A quota of {words.count(quota, 'CPU')} stopped the work in {words.percent(share)} of its periods.",
         detail=detail,
         evidence={"quota": quota, "source": source, "throttled_s": throttled_s, "throttled_share": share},
+        measured=f"The quota is set in {words.code(source, 200)}." if source else "",
         cost_s=throttled_s,
         fix=fix,
         explains=SYMPTOMS_OF_CONTENTION,

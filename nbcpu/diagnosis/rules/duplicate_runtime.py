@@ -30,20 +30,25 @@ def _candidates(runtimes: list[Pool], harm_s: float | None) -> Iterator[Candidat
     if len(runtimes) < 2:
         return
     names = words.listed(f"{pool.library} from {words.package(pool.path)}" for pool in runtimes)
+    aborts = sum(kind_named(pool.library).aborts_if_duplicated for pool in runtimes) > 1
     detail = "Each has its own pool and settings."
     fix = Fix("That is usual with wheels from PyPI, and harmless unless both work at once or threads are bound.")
     if harm_s:
         detail = f"{detail[:-1]}, and the idle workers of one took the CPUs that the other needed."
         text = "Make them sleep with `OMP_WAIT_POLICY=PASSIVE`, or install builds that share one runtime."
         fix = Fix(text, Settings(wait="passive"))
-    elif sum(kind_named(pool.library).aborts_if_duplicated for pool in runtimes) > 1:
+    elif aborts:
         detail += " LLVM's and Intel's abort the process with \"OMP: Error #15\" when a second copy starts."
         fix = Fix("Install builds that share one runtime. `KMP_DUPLICATE_LIB_OK=TRUE` only turns the check off.")
     yield Candidate(
         problem=bool(harm_s),
         headline=f"{len(runtimes)} OpenMP runtimes are loaded: {names}.",
         detail=detail,
-        evidence={"paths": [pool.path for pool in runtimes], "pid": runtimes[0].pid},
+        evidence={
+            "paths": [pool.path for pool in runtimes],
+            "pid": runtimes[0].pid,
+            "harmless": not (harm_s or aborts),
+        },
         cost_s=harm_s,
         fix=fix,
         explains=["oversubscription", "spin-wait"] if harm_s else (),

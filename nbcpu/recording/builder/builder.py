@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from nbcpu.model.capabilities import Capabilities, Level
-from nbcpu.model.profile import Core, Gpu, Library, Profile, Summary, fit_cores
+from nbcpu.model.profile import Core, Gpu, Library, Neighbour, Profile, Summary, fit_cores
 from nbcpu.model.threads import Thread
 from nbcpu.recording import events
 from nbcpu.recording.builder import coverage, notices
@@ -45,6 +45,7 @@ class Builder:
         self._libraries: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # work and spin
         self._guessed_libraries: Counter[str] = Counter()
         self._gpus: dict[int, Gpu] = {}
+        self._neighbours: tuple[Neighbour, ...] = ()
         self._sample_times: list[float] = []  # in the window that has not ended
         self._samples, self._last_interval, self._gap_s = 0, -1, 0.0
         self._spin_remedy = ""
@@ -70,6 +71,8 @@ class Builder:
                 self._threads.add_sleep(event)
             case events.GpuUsed():
                 self._add_gpu(event)
+            case events.NeighboursSeen(busiest):
+                self._neighbours = busiest
             case events.Totals(values):
                 self._totals |= values
             case events.Limited(limit, detail):
@@ -112,6 +115,7 @@ class Builder:
             lines=lines,
             libraries=tuple(Library(name, work, spin) for name, (work, spin) in libraries),
             gpus=tuple(self._gpus.values()),
+            neighbours=self._neighbours,
             marks=kernel.marks if kernel else (),
             notices=self._notices(summary, capabilities),
             kind=target.kind,

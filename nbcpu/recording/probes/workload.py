@@ -13,6 +13,7 @@ from nbcpu.recording.probes.exited import ExitedThreadAccounting
 from nbcpu.recording.probes.gpu import GpuProbe, our_share
 from nbcpu.recording.probes.identity import IdentityProbe
 from nbcpu.recording.probes.load import LoadProbe, place_on_cpus
+from nbcpu.recording.probes.neighbours import NeighbourProbe
 from nbcpu.recording.probes.perf import PerfProbe
 from nbcpu.recording.probes.sleep import SleepProbe
 from nbcpu.recording.probes.spin_estimate import SpinEstimator
@@ -43,6 +44,7 @@ class Workload:
         self._identity = IdentityProbe(emit)
         self._estimator, self._load, self._sleep = SpinEstimator(), LoadProbe(system), SleepProbe()
         self._gpus: GpuProbe | None = None
+        self._neighbours = NeighbourProbe(system, target.machine.allowed, emit)
 
     def begin(self) -> float:
         """Read the baseline, and return its time."""
@@ -117,6 +119,7 @@ class Workload:
         self._emit(Slept(end - start, self._sleep.read(tree.threads())))
         for used in gpus:
             self._emit(used)
+        self._neighbours.read(window, tree.processes.keys() | tree.hidden, last)
         self._totals.note_memory()
         tree.next_window()
         self._choose_workers()

@@ -58,6 +58,10 @@ class LinuxSystem(PortableSystem):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(tid, cpus)
 
+    def process_times(self) -> dict[tuple[int, str], float]:
+        stats = ((pid, procfs.parse_stat(procfs.read(f"/proc/{pid}/stat"))) for pid in procfs.numbered("/proc"))
+        return {(pid, stat.name): (stat.user_ticks + stat.sys_ticks) * procfs.TICK_S for pid, stat in stats if stat}
+
     def start_environment(self, pid: int | None = None) -> dict[str, str] | None:
         return procfs.environment(pid or os.getpid())
 

@@ -63,6 +63,13 @@ class PortableSystem(System):
         with contextlib.suppress(AttributeError, ValueError, *UNREADABLE):
             psutil.Process().cpu_affinity(list(cpus))
 
+    def process_times(self) -> dict[tuple[int, str], float]:
+        times = {}
+        for pid in filter(None, psutil.pids()):  # 0 is Windows's idle process
+            with contextlib.suppress(*UNREADABLE), (process := psutil.Process(pid)).oneshot():
+                times[pid, process.name()] = sum(process.cpu_times()[:2])
+        return times
+
     def visibility(self) -> Visibility:
         return Visibility(threads=False, run_queue=False, tick_s=TICK_S)
 
