@@ -1,4 +1,4 @@
-"""Change pool sizes and affinity in this process, read them back, and undo it. Runs in the kernel and in trials.
+"""Change pool sizes, wait policies and affinity in this process, read them back, and undo it. Runs in the kernel and in trials.
 
 OpenMP's size belongs to the calling thread, so call these on the thread that will do the work.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from nbcpu.model.cpus import Cpus, format_cpus
 from nbcpu.runtimes.environment import Changes, change_environment, count_in
@@ -54,13 +54,14 @@ class Change:
         self._variables: Changes = {}
         self._c_variables: dict[str, str] = {}
         self._masks: dict[int, Cpus] = {}
+        self._undo_waiting: list[Callable[[], object]] = []
 
     def resize(self, threads: int) -> None:
         variables, in_c = with_limits_raised(live_threads_environment(threads)), current_system().c_environment() or {}
         self._resized = True
         self._imposed.add(threads)
         self._c_variables = {name: in_c[name] for name in variables if name in in_c}
-        self._variables = change_environment(variables)
+        self._variables |= change_environment(variables)
         variables_we_set.update(variables)
         set_pool_sizes(dict.fromkeys(self._sizes, threads))
         sizes = {runtime: _size_of(runtime) for runtime in loaded_runtimes()}
@@ -72,9 +73,29 @@ class Change:
         for runtime, size in sizes.items():
             if size not in (None, threads):
                 self._fail(f"Could not set {runtime.library}: it stays at {size}. {runtime.how_to_size(threads)}")
+            elif size is None and runtime.size_hint:
+                self.report += (f"Could not set {runtime.library}. {runtime.how_to_size(threads)}",)
         self.report += (
             f"OpenMP and BLAS libraries loaded later, and child processes, get {unit} from the environment.",
         )
+
+    def set_waiting(self, policy: str) -> None:
+        """The variable is set too, so that children and re-runs wait as this process does."""
+        waiting = [runtime for runtime in loaded_runtimes() if runtime.passive]
+        for runtime in waiting:
+            if undo := runtime.set_waiting(policy):
+                self._undo_waiting.append(undo)
+                name, value = (runtime.active if policy == "active" else runtime.passive) or ("", "")
+                variables = {name: None if policy == "default" else value}
+                self._variables = change_environment(variables) | self._variables
+                variables_we_set.update(variables)
+        policies = {(runtime.library, runtime.waiting().value) for runtime in waiting}
+        if done := sorted({library for library, now in policies if now == policy}):
+            self.report += (f"The wait policy is {policy} for {', '.join(done)}.",)
+        if left := sorted({library for library, now in policies if now not in (None, policy)}):
+            self._fail(f"Could not change the wait policy of {', '.join(left)}: it is read once, at loading.")
+        elif not done:
+            self._fail("Could not change the wait policy: no pool that has one is loaded yet.")
 
     def move(self, cpus: Cpus) -> None:
         self._imposed |= {len(cpus), len(dataclasses.replace(describe_machine(), allowed=cpus).allowed_physical)}
@@ -94,6 +115,8 @@ class Change:
         if self._masks:
             inherited = self._masks.get(os.getpid(), ())  # for threads born since, which took the narrow mask
             set_masks({tid: self._masks.get(tid, inherited) for tid in thread_masks()})
+        for undo in self._undo_waiting:
+            undo()
         change_environment(self._variables)
         for name, value in self._c_variables.items():  # `os.environ` does not know what was set through putenv
             os.putenv(name, value)
@@ -112,14 +135,14 @@ class Change:
         machine, sizes = describe_machine(), {}
         mask = self._masks.get(os.getpid()) or machine.allowed
         for runtime in loaded_runtimes():
-            if runtime.key not in self._sizes and _size_of(runtime) in self._imposed:
+            if runtime.size_variables and runtime.key not in self._sizes and _size_of(runtime) in self._imposed:
                 asked = filter(None, (count_in(os.environ.get(name)) for name in runtime.size_variables))
                 usual = machine.allowed_physical if runtime.counts_physical_cores else machine.allowed
                 sizes[runtime.key] = next(asked, min(len(usual), len(mask)))
         return sizes
 
 
-def apply_live(threads: int | None = None, cpus: Cpus | None = None) -> Change:
+def apply_live(threads: int | None = None, cpus: Cpus | None = None, wait: str | None = None) -> Change:
     """If it raises, nothing has changed."""
     change = Change()
     try:
@@ -127,6 +150,8 @@ def apply_live(threads: int | None = None, cpus: Cpus | None = None) -> Change:
             change.resize(threads)
         if cpus:
             change.move(cpus)
+        if wait:
+            change.set_waiting(wait)
     except BaseException:
         change.undo()
         raise

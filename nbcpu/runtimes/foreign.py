@@ -6,13 +6,18 @@ Runs in whichever process builds the profile.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 
-from nbcpu.model.threads import Origin, Pool, Source
+from nbcpu.model.threads import Origin, Pool, Source, Thread
 from nbcpu.runtimes.environment import count_in
-from nbcpu.runtimes.registry import Kind, kind_of_file
-from nbcpu.runtimes.runtime import Reading, SharedLibrary
+from nbcpu.runtimes.files import library_name
+from nbcpu.runtimes.known.rayon import Rayon, count_workers
+from nbcpu.runtimes.registry import Kind, kind_of_file, kind_owning
+from nbcpu.runtimes.runtime import Imported, Reading, SharedLibrary
 from nbcpu.runtimes.sources import from_variables
+
+_COUNTED = Source(Origin.OTHER, "counted from its threads")
 
 
 def runtime_files(paths: Iterable[str]) -> list[str]:
@@ -35,12 +40,35 @@ def foreign_pools(
     return pools
 
 
+def started_pools(threads: Sequence[Thread], env: Mapping[str, str] | None) -> list[Pool]:
+    """The pools that Python packages control, of one process with these threads. They show only once they run."""
+    alive = [thread for thread in threads if thread.is_worker]
+    pools = []
+    for owner, first in {thread.owner: thread for thread in reversed(alive)}.items():
+        if issubclass(kind := kind_owning(owner), Imported) and kind.files and not kind.uses_openmp:
+            named = sum(bool(kind.worker_names and re.fullmatch(kind.worker_names, each.name)) for each in alive)
+            pools.append(_started(kind, first, owner, named, env or {}))
+    for path, workers in count_workers((thread.name, thread.runtime) for thread in alive).items():
+        first = next(thread for thread in alive if thread.runtime == path)
+        pools.append(_started(Rayon, first, library_name(path), workers, env or {}))
+    return pools
+
+
+def _started(kind: Kind, thread: Thread, owner: str, workers: int, env: Mapping[str, str]) -> Pool:
+    """A variable alone is no size: a call may have overridden it."""
+    name = next((name for name in kind.size_variables if count_in(env.get(name)) == workers), None)
+    source = from_variables(env, name) if name else _COUNTED if workers else None
+    return Pool(thread.host, thread.pid, kind.library, owner, thread.runtime, None, workers or None).with_sources(
+        threads=source
+    )
+
+
 def _size(kind: Kind, env: Mapping[str, str], workers: int) -> tuple[int | None, Source | None]:
     name = next((name for name in kind.size_variables if count_in(env.get(name))), "")
     asked = count_in(env.get(name))
     # Each thread that calls OpenMP has a team of its own, so several teams of the size asked for confirm it.
     if workers and not (asked and asked > 1 and workers % (asked - 1) == 0):
-        return workers + 1, Source(Origin.OTHER, "counted from its threads")
+        return workers + 1, _COUNTED
     return asked, from_variables({name: str(asked)}, name) if asked else None
 
 

@@ -11,8 +11,9 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -43,6 +44,7 @@ class Runtime:
     files: ClassVar[str] = ""  # the libraries that start its threads
     works_in: ClassVar[str] = ""  # the libraries in which a caller does the work that the pool could share
     thread_names: ClassVar[tuple[str, ...]] = ()  # how its threads' names begin, if it names them
+    worker_names: ClassVar[str] = ""  # a pattern for the whole name of those that its size counts
 
     size_variables: ClassVar[tuple[str, ...]] = ()  # the strongest first, which is the one that nbcpu sets
     wait_variables: ClassVar[tuple[str, ...]] = ()
@@ -51,6 +53,7 @@ class Runtime:
 
     settable: ClassVar[bool] = False  # whether `resize` works; true for a class that defines it
     resize_code: ClassVar[str] = ""  # an Imported pool's line in a recipe, with {} for the size
+    size_hint: ClassVar[str] = ""  # how to size it, with {0} for the size, where its variable is not the way
     sized_at_import: ClassVar[bool] = False  # its variable fixes or caps the size for good
     counts_physical_cores: ClassVar[bool] = False  # for its default size
     counts_quota: ClassVar[bool] = False  # its default size is no more than a container's quota, rounded down
@@ -60,7 +63,8 @@ class Runtime:
     aborts_if_duplicated: ClassVar[bool] = False  # when it starts beside another runtime of which that is true
     is_blas: ClassVar[bool] = False  # matrix products run on it
     uses_openmp: ClassVar[bool] = False  # its workers are an OpenMP runtime's
-    fork_join: ClassVar[bool] = False  # the caller takes a share of each job
+    fork_join: ClassVar[bool] = False  # the caller takes a share of each job, and idle workers may spin
+    caller_works: ClassVar[bool] = False  # the caller takes a share too, but its workers also read and write
     survives_fork: ClassVar[bool] = False  # it starts threads at import, and starts them again in a forked child
 
     passive: ClassVar[tuple[str, str] | None] = None  # the variable and value that make its idle workers sleep
@@ -104,6 +108,12 @@ class Runtime:
         return {}
 
     @classmethod
+    def size_advice(cls, threads: int) -> str:
+        """What the user can do to give it so many threads. Empty if nothing is known."""
+        ways = [f"Start the process with {name}={threads}." for name in cls.size_variables[:1]]
+        return cls.size_hint.format(threads) or "".join(ways)
+
+    @classmethod
     def find(cls) -> list[Runtime]:
         """Its pools in this process. Must not import, load or start anything."""
         return []
@@ -121,6 +131,13 @@ class Runtime:
         """Called only where `size` has given another number. The caller reads the size back."""
         raise NotImplementedError
 
+    def set_waiting(self, policy: str) -> Callable[[], object] | None:
+        """Change the wait policy through a public call, and return what undoes that. None where there is no call."""
+        return None
+
+    def named_workers(self) -> int:
+        return sum(bool(re.fullmatch(self.worker_names, thread.name)) for thread in current_system().threads())
+
     def start_workers(self) -> None:
         """Start a `fork_join` pool's threads now, if they are not running."""
 
@@ -134,10 +151,10 @@ class Runtime:
 
     def how_to_size(self, threads: int) -> str:
         """What the user can do where `resize` is missing or fails."""
-        needed = dict.fromkeys(self.size_variables[:1], str(threads))
-        if threads > (most := self.most_threads() or threads) and not (needed := self.to_allow(threads, {})):
-            return f"It can have no more than {most}."
-        return "".join(f"Start the process with {name}={value}." for name, value in needed.items())
+        if threads <= (most := self.most_threads() or threads):
+            return self.size_advice(threads)
+        needed = [f"Start the process with {name}={value}." for name, value in self.to_allow(threads, {}).items()]
+        return " ".join(needed) or f"It can have no more than {most}."
 
     def explain_size(self, size: int | None) -> tuple[Source, list[Ignored]]:
         at_load = self.size_at_load() if size else None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from nbcpu.model.threads import Ignored, Origin, Source
 from nbcpu.runtimes.environment import is_on, start_environment, word_in
@@ -19,6 +19,7 @@ from nbcpu.runtimes.sources import DEFAULT, from_variables
 from nbcpu.system import current_system
 
 _DEFAULT_BLOCKTIME_MS = 200
+_BLOCKTIME_MS_OF = {"passive": 0, "default": _DEFAULT_BLOCKTIME_MS, "active": 2**31 - 1}
 _ENDLESS_MS = 2_000_000  # "infinite" reads back as INT_MAX, in milliseconds or microseconds
 # As it starts, a copy sets its own __kmp_registration_flag to 0xCAFE0000 plus 16 bits of the time.
 _STARTED_FLAG = 0xCAFE
@@ -68,6 +69,14 @@ class LlvmOpenMp(OpenMp):
             return _waiting(actual, Source(Origin.OTHER, "set by a call, or the runtime's choice for this processor"))
         ignored = not_obeyed(source.variable, f"{actual} ms") if source.variable else ()
         return dataclasses.replace(_waiting(actual, start_source), ignored=ignored)
+
+    def set_waiting(self, policy: str) -> Callable[[], object] | None:
+        """For the calling thread's teams. A copy that has not started will read the variable instead."""
+        before = self.call("kmp_get_blocktime") if self.may_be_asked() else None
+        if before is None:
+            return lambda: None
+        self.call("kmp_set_blocktime", _BLOCKTIME_MS_OF[policy])
+        return lambda: self.call("kmp_set_blocktime", before)
 
     def binding(self) -> Reading:
         return self.binding_under(os.environ)  # asking would make it bind the calling thread there and then

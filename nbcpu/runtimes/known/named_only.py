@@ -13,9 +13,5 @@ class Tbb(Runtime):
     library, files = "tbb", r"libtbb\w*"
 
 
-class Xla(Runtime):
-    library, thread_names = "xla", ("tf_",)
-
-
 class ZeroMq(Runtime):
     library, files, thread_names = "zeromq", "libzmq|_zmq", ("ZMQbg",)
