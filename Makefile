@@ -50,7 +50,7 @@ $(VENV)/demo.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/test.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(TORCH) $(if $(TORCH),opacus transformers accelerate) -e '.[test]'
+	$(BIN)/pip install --quiet $(TORCH) $(if $(TORCH),opacus transformers accelerate lightning) -e '.[test]'
 	touch $@
 
 # Colab's versions. pip fails if nbcpu cannot be installed beside them.

@@ -44,8 +44,8 @@ def threads(check: bool = False) -> Threads:
     return Threads(with_check(report) if check else report)
 
 
-def set_threads(threads: int | None = None, affinity: str | None = None) -> Threads:
-    _changes.append(_apply(threads, affinity))
+def set_threads(threads: int | None = None, affinity: str | None = None, wait: str | None = None) -> Threads:
+    _changes.append(_apply(threads, affinity, wait))
     return _after(_changes[-1].report)
 
 
@@ -76,10 +76,10 @@ def resolve_affinity(spec: str) -> Cpus:
     return resolve(spec, describe_machine())
 
 
-def _apply(threads: int | None, affinity: str | None) -> Change:
+def _apply(threads: int | None, affinity: str | None, wait: str | None = None) -> Change:
     from nbcpu.runtimes.control import apply_live
 
-    return apply_live(threads, resolve_affinity(affinity) if affinity else None)
+    return apply_live(threads, resolve_affinity(affinity) if affinity else None, wait)
 
 
 def _after(changes: tuple[str, ...]) -> Threads:

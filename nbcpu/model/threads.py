@@ -79,6 +79,7 @@ class Pool:
     settable: bool = False  # whether its size can change in the live process
     ignored: tuple[Ignored, ...] = ()
     origins: dict[str, Source] = field(default_factory=dict, repr=False, metadata=INTERNAL)  # `sources`, as records
+    unused: bool = field(default=False, repr=False, metadata=INTERNAL)  # known to have been given no parallel code
 
     @property
     def is_bound(self) -> bool:

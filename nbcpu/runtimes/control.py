@@ -1,4 +1,4 @@
-"""Change pool sizes, wait policies and affinity in this process, read them back, and undo it. Runs in the kernel and in trials.
+"""Change this process's pools and affinity, read them back, and undo it. Runs in the kernel and in trials.
 
 OpenMP's size belongs to the calling thread, so call these on the thread that will do the work.
 """

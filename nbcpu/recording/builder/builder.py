@@ -19,6 +19,7 @@ from nbcpu.recording.builder.tracks import LOAD_RESOLUTION_S, Tracks
 from nbcpu.recording.events import LONGEST_TAIL_S, Event, Limit
 from nbcpu.recording.own_threads import with_own_threads
 from nbcpu.runtimes.owners import with_rpc_workers
+from nbcpu.runtimes.reach import with_size_in_force
 
 _OF_SPIN = Limit.NO_PERF, Limit.WORKERS_ONLY, Limit.NO_STOPS
 _MOST_DETAILS = 3  # that one notice names
@@ -129,7 +130,7 @@ class Builder:
         )
         if kernel and Limit.THREADS_FORBIDDEN in self._limits:
             return with_own_threads(profile, kernel.own_threads)
-        return profile
+        return with_size_in_force(profile)
 
     def _start(self, started: events.Started) -> None:
         self._started = started

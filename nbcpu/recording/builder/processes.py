@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from nbcpu.model.settings import Settings
 from nbcpu.model.threads import Origin, Pool, Process, Source, Thread
 from nbcpu.recording.events import KernelSeen, ProcessSeen, Target
-from nbcpu.runtimes.foreign import foreign_pools
+from nbcpu.runtimes.foreign import foreign_pools, started_pools
 from nbcpu.runtimes.survey import settings_of
 
 _MOST_PROCESSES = 8192
@@ -45,6 +45,7 @@ class Processes:
                 found = foreign_pools(host, pid, seen.runtimes, seen.env, _team_sizes(by_pid[pid]))
                 inherited = kernel.pools if kernel and seen.forked and seen.parent == target.pid else ()
                 pools += (_as_inherited(pool, inherited) for pool in found)
+                pools += started_pools(by_pid[pid], seen.env)
             is_kernel_or_fork = pid == target.pid or (seen.forked and seen.parent == target.pid)
             free_threaded = kernel.free_threaded if kernel and is_kernel_or_fork else seen.free_threaded
             parent_pid = seen.parent if seen.parent in by_pid else None

@@ -28,7 +28,8 @@ class DuckDb(Imported):
             return []
         module = sys.modules[cls.module_name]
         variables = getattr(sys.modules.get("__main__"), "__dict__", {}).copy()
-        held = {id(value): name for name, value in reversed(variables.items()) if type(value) is module.DuckDBPyConnection}
+        kind = getattr(module, "DuckDBPyConnection", None)
+        held = {id(value): name for name, value in reversed(variables.items()) if type(value) is kind}
         pools = [cls(module, name, variables[name]) for name in reversed(held.values())]
         return [pool for pool in pools if pool.size()] or unsized
 

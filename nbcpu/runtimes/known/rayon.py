@@ -50,7 +50,10 @@ def _own_pools(tids: tuple[int, ...]) -> Counter[str]:
 def _holds_rayon(path: str) -> bool:
     """A stripped library has no symbol to tell by, but it has the name of the variable that it reads."""
     if kind_of_file(path) is Runtime and ".so" in path and not library_name(path).startswith("libpython"):
-        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return data.find(Rayon.size_variables[0].encode()) >= 0
+        with (
+            contextlib.suppress(OSError, ValueError),
+            open(path, "rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            return data.find(Rayon.size_variables[0].encode()) >= 0
     return False
