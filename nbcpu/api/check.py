@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from nbcpu.model.errors import NbcpuError
-from nbcpu.model.threads import Check, Pool, ThreadReport
+from nbcpu.model.findings import Finding
+from nbcpu.model.threads import Check, ThreadReport
 from nbcpu.runtimes.registry import kind_named
 
 _SECONDS = 1.0
@@ -50,19 +51,26 @@ def with_check(report: ThreadReport) -> ThreadReport:
     message = f"A large matrix product in {library} kept {working} of {expected:g} cores "
     message += "busy; whether with work or spin cannot be seen here." if summary.spin_s is None else "working."
     if not passed:
-        message += " " + (causes[0].headline if causes else _blame_the_pool(report.pools, expected))
-    known = {finding.code for finding in report.findings}
-    found = tuple(finding for finding in causes if not passed and finding.code not in known)
+        message += " " + " ".join(name_causes(report, causes, library, expected))
+    known = {(finding.code, finding.cause) for finding in report.findings}
+    found = tuple(finding for finding in causes if not passed and (finding.code, finding.cause) not in known)
     return dataclasses.replace(
         report, check=Check(library, passed, used, expected, message), findings=found + report.findings
     )
 
 
-def _blame_the_pool(pools: Sequence[Pool], expected: float) -> str:
-    pool = next((pool for pool in pools if kind_named(pool.library).is_blas and pool.threads), None)
-    if pool and pool.threads and pool.threads < expected:
-        return f"Its pool has only {pool.threads} ({pool.size_source.text})."
-    return "The cause is not clear."
+def name_causes(report: ThreadReport, found: Sequence[Finding], library: str, expected: float) -> list[str]:
+    """One cause can hide another from the profile: one thread never meets its mask. So the settings are read too."""
+    codes = {finding.code for finding in found}
+    masks = [
+        finding for finding in report.findings if finding.code == "affinity-narrowed" and finding.code not in codes
+    ]
+    causes = [finding.headline for finding in (*found, *masks)]
+    own = [pool for pool in report.pools if pool.library == library]
+    pool = next(iter(own or [pool for pool in report.pools if kind_named(pool.library).is_blas]), None)
+    if pool and pool.threads and pool.threads < expected and all(finding.cause != "pool-size" for finding in found):
+        causes.append(f"The pool of {pool.library} has only {pool.threads} ({pool.size_source.text}).")
+    return causes or ["The cause is not clear."]
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from nbcpu.experiments.errors import (
     UnguardedError,
     WriteRefusedError,
 )
+from nbcpu.experiments.kernel_settings import KernelSettings
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.recipes import lines_for
 from nbcpu.experiments.request import TuneRequest
@@ -30,6 +31,7 @@ __all__ = [
     "CancelledError",
     "CellCopy",
     "CellFailedError",
+    "KernelSettings",
     "Progress",
     "RerunError",
     "UncopyableError",
@@ -73,16 +75,20 @@ class CellCopy:
         """Make the copy now, unless it has been made. OpenMP's size belongs to a thread, so call it on the main one."""
         self._runner.take()
 
+    def adopt(self, kernel: KernelSettings) -> None:
+        """After `take`: what later runs do not name is as the kernel had it at that moment."""
+        self._runner.adopt(kernel)
+
     def rest(self) -> None:
         """End the prepared processes, unless a run is under way. The copy stays."""
         self._runner.rest()
 
-    def prepare(self, settings: Settings | None = None) -> None:
+    def prepare(self, settings: Settings | None = None, kernel: KernelSettings | None = None) -> None:
         """Start the process that a run with these settings needs, and return at once.
 
         It uses a core while it imports the kernel's libraries, then none, and ends by itself if no run comes.
         """
-        self._runner.prepare(settings or Settings())
+        self._runner.prepare(settings or Settings(), kernel)
 
     def run(
         self,
@@ -111,13 +117,18 @@ class CellCopy:
         self,
         request: TuneRequest,
         *,
+        repeats_first: bool = True,
         on_progress: Callable[[Progress], None] | None = None,
         cancel: threading.Event | None = None,
     ) -> Tuning:
-        """Search. After Interrupt or `cancel` the result has the rows so far, and the outcome "interrupted"."""
+        """Search. After Interrupt or `cancel` the result has the rows so far, and the outcome "interrupted".
+
+        `repeats_first` says that the baseline has the settings of the first run, so their times can be compared.
+        """
         with self._runner.session(cancel):
-            return Tuning(Tuner(self._runner, request, self._first, on_progress).run())
+            return Tuning(Tuner(self._runner, request, self._first if repeats_first else None, on_progress).run())
 
     def close(self) -> None:
         """End its processes and drop the copy. A later run makes a new one."""
+        self._has_run = False
         self._runner.close()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nbcpu.api.result import Result
-from nbcpu.experiments.kernelspec import install_kernel
+from nbcpu.experiments.kernelspec import KernelExistsError, install_kernel
 from nbcpu.experiments.progress import Progress
 from nbcpu.experiments.request import TuneRequest, parse_request
 from nbcpu.experiments.search.tuner import Tuner, most_runs
@@ -19,6 +19,7 @@ from nbcpu.model import tuning as records
 from nbcpu.system import current_system
 
 __all__ = [
+    "KernelExistsError",
     "Progress",
     "TuneRequest",
     "Tuning",

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from nbcpu.cli.console import BROKEN_PIPE, INTERRUPTED, say
 from nbcpu.model.errors import BadValueError, NbcpuError
-from nbcpu.model.flags import Flag, Flags, flags_of
+from nbcpu.model.flags import Flag, Flags, flags_of, refuse_pasted_dash
 from nbcpu.model.version import __version__
 
 
@@ -124,8 +124,13 @@ def read_arguments(name: str, words: Sequence[str]) -> tuple[Flags, list[str]]:
         parser.add_argument(flag.name, action=_AddFlag, const=flag, help=flag.help.replace("%", "%%"), **takes)
     if verb.operands:
         parser.add_argument("operands", nargs=verb.nargs, metavar=verb.operands, help=argparse.SUPPRESS)
-    parsed = parser.parse_args(words, argparse.Namespace(flags=Flags(), operands=[]))
+    parsed, unknown = parser.parse_known_args(words, argparse.Namespace(flags=Flags(), operands=[]))
     operands: list[str] = parsed.operands
+    # The later words of a command are its own.
+    for word in [*unknown, *operands[:1]] if verb.nargs == argparse.REMAINDER else words:
+        refuse_pasted_dash(command, word)
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if verb.nargs == argparse.REMAINDER:
         operands = operands[1:] if operands[:1] == ["--"] else operands
         if not operands:

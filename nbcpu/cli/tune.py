@@ -13,7 +13,6 @@ from nbcpu.api.tuning import Progress, command_line, tune_command
 from nbcpu.cli import console
 from nbcpu.cli.signals import ENDING, KEYBOARD, Signals
 from nbcpu.model.flags import Flags
-from nbcpu.views.words import progress_label
 
 
 def run(flags: Flags, argv: list[str]) -> int:
@@ -25,7 +24,7 @@ def run(flags: Flags, argv: list[str]) -> int:
             console.progress("")
             console.say(progress.notice)
         if not quiet:
-            console.progress(progress_label(progress.message, progress.left_s))
+            console.progress(progress.label)
 
     cancel = threading.Event()
     with Signals(KEYBOARD | ENDING, on_arrival=cancel.set), console.showing_progress():
@@ -39,4 +38,4 @@ def run(flags: Flags, argv: list[str]) -> int:
     finally:
         if output:
             write_atomically(output, json.dumps(result.to_dict(), indent=2).encode())
-    return console.INTERRUPTED if record.outcome == "interrupted" else 0
+    return console.INTERRUPTED if record.outcome == "interrupted" else 1 if record.failure else 0

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from nbcpu.model.errors import BadValueError, NbcpuError
 from nbcpu.model.tuning import Recipe
+from nbcpu.runtimes.environment import start_environment
+from nbcpu.runtimes.variables import thread_variables
 
 # A spec's `env` cannot unset a variable, and the recipe's code must run too, so the kernel starts through this.
 # On Windows exec would end the process that Jupyter watches.
@@ -21,24 +26,46 @@ runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)"""
 _MARK = "nbcpu"
 
 
-def install_kernel(recipe: Recipe, name: str = "nbcpu-tuned") -> str:
-    """Install it for this user, and return its folder. It replaces only a kernel that was installed this way."""
+class KernelExistsError(NbcpuError):
+    """Another kernel has that name. Only one that nbcpu installed can be replaced."""
+
+    def __init__(self, message: str, free_name: str, can_replace: bool) -> None:
+        super().__init__(message)
+        self.free_name, self.can_replace = free_name, can_replace
+
+
+def install_kernel(recipe: Recipe, name: str = "nbcpu-tuned", *, replace: bool = False) -> str:
+    """Install it for this user, and return its folder. It also gets the thread variables of this kernel's start."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", name := name.strip().lower()):
         raise BadValueError(f"a kernel's name may hold letters, digits, '.', '_' and '-', unlike {name!r}")
     try:
         from jupyter_client.kernelspec import KernelSpecManager
     except ImportError:
         raise NbcpuError("Installing a kernel needs jupyter_client: `pip install ipykernel`.") from None
-    manager = KernelSpecManager()
+    env = thread_variables(start_environment()) | recipe.env
+    manager, spec = KernelSpecManager(), _spec(Recipe(env, recipe.code), name)
     try:
-        if name in manager.find_kernel_specs() and _MARK not in manager.get_kernel_spec(name).metadata:
-            raise NbcpuError(f"A kernel named {name} exists, and is not nbcpu's. Choose another name.")
+        installed = manager.find_kernel_specs()
+        if name in installed and (old := _read(installed[name])) != spec:
+            free_name = next(other for n in itertools.count(2) if (other := f"{name}-{n}") not in installed)
+            if _MARK not in old.get("metadata", ()):
+                raise KernelExistsError(f"A kernel named `{name}` exists, and is not nbcpu's.", free_name, False)
+            if not replace:
+                has = ", ".join(f"`{variable}={value}`" for variable, value in old.get("env", {}).items())
+                message = f"A kernel named `{name}` exists, with other settings{': ' if has else ''}{has}."
+                raise KernelExistsError(message, free_name, True)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder).chmod(0o755)
-            Path(folder, "kernel.json").write_text(json.dumps(_spec(recipe, name), indent=1))
+            Path(folder, "kernel.json").write_text(json.dumps(spec, indent=1))
             return str(manager.install_kernel_spec(folder, name, user=True))
     except OSError as error:
         raise NbcpuError(f"Cannot install the kernel: {error}") from None
+
+
+def _read(folder: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError):
+        return dict(json.loads(Path(folder, "kernel.json").read_bytes()))
+    return {}
 
 
 def _spec(recipe: Recipe, name: str) -> dict[str, object]:

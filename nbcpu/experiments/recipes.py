@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from nbcpu.experiments.kernel_settings import KernelSettings, changed_variables
 from nbcpu.experiments.trials.jobs import SPLIT, Job, jobs_for
+from nbcpu.experiments.trials.state import KernelState
 from nbcpu.model.cpus import Cpus
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import JobRecipe, Recipe
-from nbcpu.runtimes.environment import start_environment
-from nbcpu.runtimes.survey import describe_pools
+from nbcpu.runtimes.environment import count_in, start_environment
 from nbcpu.runtimes.traits import resize_code
+from nbcpu.runtimes.variables import UNBOUND
 from nbcpu.system import current_system
 from nbcpu.system.affinity import thread_masks
-from nbcpu.system.describe import describe_machine
 
 _MOVE_ON_LINUX = """for _thread in os.listdir("/proc/self/task"):
     with contextlib.suppress(ProcessLookupError):
@@ -32,10 +33,22 @@ def recipe_for(settings: Settings, jobs: Sequence[Job], libraries: Collection[st
 
 def lines_for(settings: Settings) -> Recipe:
     """The variables for a new kernel's start, and the code to run in it, that give these settings."""
-    pools = describe_pools()
-    largest = max((pool.threads or 1 for pool in pools if pool.settable), default=1)
-    jobs = jobs_for(settings, describe_machine(), start_environment(), largest)
-    return recipe_for(settings, jobs, {pool.library for pool in pools if pool.settable})
+    kernel = KernelSettings.read()
+    pools = [pool for pool in kernel.pools if pool.settable]
+    largest = max((pool.threads or 1 for pool in pools), default=1)
+    jobs = jobs_for(settings, kernel.state.machine, kernel.state.environ_at_load, largest)
+    return recipe_for(settings, with_live_settings(jobs, kernel.state), {pool.library for pool in pools})
+
+
+def with_live_settings(jobs: Sequence[Job], state: KernelState) -> list[Job]:
+    """Trials also have what was set since the kernel's start, as by `%threads`. A new kernel would lack it."""
+    env = changed_variables(start_environment(), state.environ_at_load)
+    threads = count_in(env.get("OMP_NUM_THREADS"))
+    if not set(state.pool_sizes.values()) <= {threads}:  # some pool has another size, which the variables leave it
+        threads = None
+    placed_by_runtime = bool(state.pool_masks) or not state.environ_at_load.keys().isdisjoint(UNBOUND)
+    cpus = None if placed_by_runtime or state.mask == state.machine.allowed else state.mask
+    return [Job(env | job.env, job.threads or threads, job.cpus or cpus) for job in jobs]
 
 
 def _code(job: Job, libraries: Collection[str]) -> str:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from nbcpu.model.errors import BadValueError
 from nbcpu.model.settings import (
     DEFAULT_BUDGET_S,
+    Settings,
     parse_affinity,
     parse_assignment,
     parse_budget,
@@ -42,6 +43,7 @@ class TuneRequest:
     jobs: int = 1
     goal: str = "time"
     budget_s: float = DEFAULT_BUDGET_S
+    base: Settings = field(default_factory=Settings)  # the threads, wait and affinity of a row that names none
 
     @property
     def names_an_axis(self) -> bool:

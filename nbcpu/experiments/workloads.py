@@ -35,6 +35,14 @@ class Workload:
         """Refuses a parameter that would have no effect. One with no current value gets its first."""
         raise NotImplementedError
 
+    def current_values(self) -> Mapping[str, Any]:
+        """What each parameter is where no value is given."""
+        return {}
+
+    def is_result(self, name: str) -> bool:
+        """Whether a change in this variable's last value is a change in what the work computes."""
+        return True
+
     @property
     def extra_modules(self) -> tuple[str, ...]:
         return ()
@@ -71,6 +79,12 @@ class CellWorkload(Workload):
                     "Move the code that uses it, such as the line that builds a DataLoader, into the cell."
                 )
         return {name: values[0] for name, values in axes.items() if name not in self._defined}
+
+    def current_values(self) -> Mapping[str, Any]:
+        return self._namespace
+
+    def is_result(self, name: str) -> bool:
+        return bool(name.strip("_")) and name not in self._names.loop_variables
 
     @property
     def extra_modules(self) -> tuple[str, ...]:
@@ -111,6 +125,12 @@ class FunctionWorkload(Workload):
             raise BadValueError(f"{self._name} cannot be called with the parameters {list(axes)}: {error}") from None
         defaults = {name for name, found in signature.parameters.items() if found.default is not found.empty}
         return {name: value for name, value in first.items() if name not in defaults}
+
+    def current_values(self) -> Mapping[str, Any]:
+        try:
+            return {name: found.default for name, found in inspect.signature(self._function).parameters.items()}
+        except ValueError:
+            return {}
 
     def _free_name(self, name: str) -> str:
         while self._namespace.get(name, self._function) is not self._function or hasattr(builtins, name):

@@ -5,6 +5,8 @@ The magics' reader, their help and the verbs' parsers are all derived from `FLAG
 
 from __future__ import annotations
 
+import difflib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +44,7 @@ _THREADS = ("%threads", "%%threads")
 _MAGICS = (*_CPUPROFILE, *_THREADS, "%%cputune")
 _ONE_RUN = (*_CPUPROFILE, "nbcpu run")
 _SEARCH = ("%%cputune", "nbcpu tune")
+_OTHER_DASH = "[\u2010-\u2015\u2212\ufe58\ufe63\uff0d]"
 _CPUS = "0-3,8, all, physical or node:N"
 _FILES = "FILE.nbcpu (the profile), FILE.html (an offline page) or FILE.json (a trace for Perfetto)"
 
@@ -112,6 +115,20 @@ FLAGS = (
 def flags_of(command: str) -> dict[str, Flag]:
     """By name. `command` is spelled as typed: `%%cputune`, `nbcpu run`."""
     return {flag.name: flag for flag in FLAGS if command in flag.commands}
+
+
+def refuse_pasted_dash(command: str, word: str) -> None:
+    """Word processors and web pages turn `--` into one long dash, which looks much the same in a cell."""
+    name = word.partition("=")[0]
+    if not (dash := re.search(_OTHER_DASH, name)) or not re.match(rf"-|{_OTHER_DASH}", name):
+        return
+    plain = re.sub(_OTHER_DASH, "-", name).lstrip("-")
+    names = {flag.lstrip("-"): flag for flag in flags_of(command)} | {"": "--"}
+    if close := difflib.get_close_matches(plain, names, 1):
+        raise BadValueError(
+            f"{name} has a typographic dash (U+{ord(dash[0]):04X}), as pasted text often does. "
+            f"Type {names[close[0]]} with plain hyphens"
+        )
 
 
 @dataclass

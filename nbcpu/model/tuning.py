@@ -27,7 +27,7 @@ class Trial:
     cpu_s: tuple[float, ...] = ()
     wall: Estimate | None = None
     cpu: Estimate | None = None
-    reason: str | None = None  # why it is not ok
+    reason: str | None = None  # why it is not ok; a baseline that is ok has one if some of its runs failed
     in_force: Settings | None = None  # as read back
 
 
@@ -61,3 +61,19 @@ class Tuning:
     notices: tuple[str, ...] = ()
     baseline_profile: Profile | None = None
     best_profile: Profile | None = None
+
+    @property
+    def alternatives(self) -> list[Trial]:
+        """The other settings that were run. The baseline is the first trial."""
+        return [trial for trial in self.trials[1:] if trial.status != "skipped"]
+
+    @property
+    def failure(self) -> Trial | None:
+        """The trial whose error left nothing to compare: the baseline, or one of alternatives that all failed."""
+        if self.improved:
+            return None
+        if self.baseline.reason and self.baseline.status != "skipped":
+            return self.baseline
+        if any(trial.status in ("ok", "pruned") for trial in self.alternatives):
+            return None
+        return next((trial for trial in self.alternatives if trial.status == "error"), None)

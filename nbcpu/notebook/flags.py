@@ -9,7 +9,7 @@ import difflib
 import re
 
 from nbcpu.model.errors import BadValueError
-from nbcpu.model.flags import FLAGS, Flags, flags_of
+from nbcpu.model.flags import FLAGS, Flags, flags_of, refuse_pasted_dash
 
 _QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*\"""")
 _FLAG = re.compile(r"(--[A-Za-z][\w-]*|-o)(=|(?=\s|$))")
@@ -19,6 +19,7 @@ def read_line(magic: str, line: str) -> tuple[Flags, str]:
     """The flags, and the statement of `%cpuprofile`. `magic` is spelled with its % or %%."""
     flags, rest = Flags(), line.strip()
     while rest and not rest.startswith("#"):
+        refuse_pasted_dash(magic, rest.split()[0])
         if match := _FLAG.match(rest):
             rest = _read_flag(magic, flags, match[1], bool(match[2]), rest[match.end() :].lstrip())
         elif magic == "%cpuprofile":

@@ -11,7 +11,6 @@ from nbcpu.notebook.call import Call
 from nbcpu.notebook.showing import print_text, publish_live, publish_still, view_mode
 from nbcpu.views.html import static_bundle
 from nbcpu.views.terminal import progress_text
-from nbcpu.views.words import progress_label
 
 
 async def perform(call: Call) -> None:
@@ -35,7 +34,7 @@ async def perform(call: Call) -> None:
             if panel:
                 panel.follow(progress)
             elif mode == "terminal":
-                _show_in_terminal(progress_label(progress.message, progress.left_s))
+                _show_in_terminal(progress.label)
 
     copy = cell.copy(allow_writes="--allow-writes" in call.flags)
     try:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Estimate, Trial, Tuning
-from nbcpu.views.tables import Table
+from nbcpu.views.tables import Table, without
 from nbcpu.views.verdict import is_estimated, problems_of
 from nbcpu.views.words import UNKNOWN, about, number, percent, seconds, settings_label, share
 
@@ -104,6 +104,7 @@ def trials_table(tuning: Tuning) -> Table:
     best = next((index for index, trial in enumerate(trials) if _same_settings(trial, tuning.best)), None)
     columns = ["settings", "wall", "wall interval", "CPU", "CPU interval", "cores", "speed", "runs", "status"]
     note = "Times are medians; speed is against the baseline."
+    note += " The baseline and the best show only their confirming runs." * tuning.improved
     return Table("Trials", columns, "wnnnnnnnw", rows, note, best, order)
 
 
@@ -111,6 +112,13 @@ def runs_of(tuning: Tuning) -> Runs:
     """The runs that were profiled after the search."""
     runs = [("baseline", tuning.baseline_profile), ("best", tuning.best_profile if tuning.improved else None)]
     return [(name, profile) for name, profile in runs if profile is not None]
+
+
+def profiles_table(tuning: Tuning) -> Table:
+    """Without times: those of one profiled run would stand beside the proven gain as a second one."""
+    table = runs_table(runs_of(tuning))
+    note = "From one more run of each, beside the profiler."
+    return dataclasses.replace(without(table, ["wall", "CPU", ""]), title="Profiles", note=note)
 
 
 def _without_repeats(settings: Settings) -> Settings:

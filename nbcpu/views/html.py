@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.views import layout, plots, png
-from nbcpu.views.comparisons import Runs, runs_of, runs_table, trials_table
+from nbcpu.views.comparisons import Runs, profiles_table, runs_of, runs_table, trials_table
 from nbcpu.views.layout import Block, Record, Slot, layout_of
 from nbcpu.views.markup import (
     asset,
@@ -155,11 +155,15 @@ class _Renderer:
 
     def _comparison(self, tuning: Tuning) -> str:
         if self.still is not None:
-            return self._block(runs_table(runs_of(tuning))) if tuning.improved else ""
+            return self._block(profiles_table(tuning)) if tuning.improved else ""
         sides = ""
         for name, run in runs_of(tuning):
             slots = layout_of(run)
-            sides += f"<div>{titled(name.title(), self.blocks(slots[Slot.OPENING] + slots[Slot.PLOTS]))}</div>"
+            # The search's figures are the proven ones, so one more run's are left out.
+            blocks = [replace(b, figures=(), footnote="") for b in slots[Slot.OPENING] if isinstance(b, layout.Opening)]
+            sides += (
+                f"<div>{titled(f'{name.title()}, in one more run', self.blocks([*blocks, *slots[Slot.PLOTS]]))}</div>"
+            )
         return sides and f'<div class="pair">{sides}</div>'
 
 

@@ -10,7 +10,7 @@ from nbcpu.model.cpus import format_cpus
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import SHORTEST_RATE_S, Core, Profile, fit_cores
 from nbcpu.views import layout
-from nbcpu.views.comparisons import runs_of, runs_table
+from nbcpu.views.comparisons import profiles_table
 from nbcpu.views.layout import Block, Record, layout_of
 from nbcpu.views.tables import Table
 from nbcpu.views.terminal import Terminal, level
@@ -53,7 +53,7 @@ def _lines(out: Terminal, block: Block) -> list[str]:
                 return []  # the table of trials has the same figures
             return _spaced(_cores(out, host, named=bool(record.parts)) for host in hosts_of(record))
         case layout.Comparison(tuning):
-            return out.table(runs_table(runs_of(tuning))) if tuning.improved else []
+            return out.table(profiles_table(tuning)) if tuning.improved else []
         case layout.Folded(_, blocks):
             return _spaced(_lines(out, each) for each in blocks)
         case Table():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import SHORTEST_JUDGED_S, SHORTEST_RATE_S, Profile
+from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Estimate, Tuning
 from nbcpu.views import doubts
 from nbcpu.views.words import UNKNOWN, about, count, number, percent, seconds, settings_label, share
@@ -155,9 +156,21 @@ def tuning_verdict(tuning: Tuning) -> Verdict:
     if not any(trial.wall_s for trial in (tuning.baseline, *tuning.trials)):
         reason = f": {tuning.baseline.reason}" if tuning.baseline.reason else "."
         return Verdict("problem", f"{opening}No trial finished{reason}")
+    if failure := tuning.failure:
+        what = "Every other setting failed"
+        if failure is tuning.baseline:
+            what = "The baseline failed" + " in some runs" * bool(failure.wall_s)
+        return Verdict("problem", f"{opening}{what}, so no gain could be proved: {failure.reason}")
+    if not tuning.alternatives:
+        return Verdict("note", f"{opening}Nothing was compared: only the baseline ran.")
+    base = tuning.baseline.settings
+    keep = f"Keep {settings_label(Settings(base.threads, base.wait, base.affinity), 'your settings')}"
+    errors = [trial for trial in tuning.alternatives if trial.status == "error"]
+    failed = f" {count(len(errors), 'setting')} failed: {errors[0].reason}" if errors else ""
     if opening:
-        return Verdict("note", f"{opening}Keep your settings: no gain was confirmed among {tried} so far.")
-    return Verdict("ok", f"Keep your settings: of {tried} tried, none proved better beyond the noise.")
+        return Verdict("note", f"{opening}{keep}: no gain was confirmed among {tried} so far.{failed}")
+    sentence = f"{keep}: of {tried} tried, none proved better beyond the noise.{failed}"
+    return Verdict("note" if errors else "ok", sentence)
 
 
 def _gain(ratio: Estimate | None, better: str, worse: str, same: str) -> str:

@@ -5,12 +5,15 @@ import sys
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from nbcpu.experiments.kernelspec import install_kernel
-from nbcpu.experiments.recipes import recipe_for
+from nbcpu.experiments.kernelspec import KernelExistsError, install_kernel
+from nbcpu.experiments.recipes import recipe_for, with_live_settings
 from nbcpu.experiments.trials.jobs import jobs_for, split_cpus
+from nbcpu.experiments.trials.messages import Libraries
+from nbcpu.experiments.trials.state import KernelState
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Recipe
+from nbcpu.runtimes.environment import start_environment
 from tests.experiments.simulated import machine
 
 
@@ -73,4 +76,31 @@ def test_a_kernel_of_the_users_is_never_replaced(tmp_path, monkeypatch):
     (tmp_path / "kernels/mine/kernel.json").write_text(json.dumps({"argv": [], "display_name": "", "language": ""}))
     for name, words in (("mine", "is not nbcpu's"), ("../mine", "may hold letters")):
         with pytest.raises(NbcpuError, match=words):
-            install_kernel(Recipe(), name)
+            install_kernel(Recipe(), name, replace=True)
+
+
+def test_an_installed_kernel_is_replaced_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("nbcpu.experiments.kernelspec.start_environment", lambda: {"MKL_NUM_THREADS": "3", "KEY": "x"})
+    spec = tmp_path / "kernels/nbcpu-tuned/kernel.json"
+    install_kernel(Recipe({"A": "old"}))
+    with pytest.raises(KernelExistsError, match="A=old") as raised:
+        install_kernel(Recipe({"A": "new"}))
+    assert (raised.value.free_name, raised.value.can_replace) == ("nbcpu-tuned-2", True)
+    assert json.loads(spec.read_text())["env"] == {"MKL_NUM_THREADS": "3", "A": "old"}
+    install_kernel(Recipe({"A": "new"}), replace=True)
+    assert json.loads(spec.read_text())["env"]["A"] == "new"
+
+
+def test_a_recipe_has_what_was_set_since_the_kernel_started():
+    def recipe_in(settings, sizes, mask):
+        environ = start_environment() | {"OMP_NUM_THREADS": "7", "HOME": "elsewhere"}
+        state = KernelState(machine(), environ, environ, Libraries(None), sizes, mask=mask)
+        return recipe_for(settings, with_live_settings(jobs_for(settings, machine(), {}, 7), state), ["torch"])
+
+    kept = recipe_in(Settings(wait="passive"), {"torch": 7}, (2, 3))
+    assert (kept.env["OMP_NUM_THREADS"], kept.env["OMP_WAIT_POLICY"], "HOME" in kept.env) == ("7", "PASSIVE", False)
+    assert ("set_num_threads(7)" in kept.code, "[2, 3]" in kept.code) == (True, True)
+    won = recipe_in(Settings(threads=4), {"torch": 7}, machine().allowed)
+    assert (won.env["OMP_NUM_THREADS"], won.code) == ("4", "import torch\ntorch.set_num_threads(4)")
+    assert recipe_in(Settings(), {"torch": 7, "numba": 64}, machine().allowed).code == ""

@@ -55,7 +55,7 @@ if mode == 'hang': time.sleep(600)
 if mode == 'memory': bytearray(10**15)"""
     result = notebook.tune(cell, params=["mode=raise,crash,hang,memory,fine"])
     found = rows(result, "mode")
-    assert [trial["status"] for trial in found.values()] == ["ok", "error", "error", "timeout", "error", "ok"]
+    assert [trial["status"] for trial in found.values()] == ["ok", "error", "error", "timeout", "error"]
     assert (found["raise"]["reason"], found["memory"]["reason"]) == ("ValueError: bad value", "MemoryError")
     assert all(words in found["crash"]["reason"] for words in ("SIGKILL", "native words"))
     assert (result.improved, result.best) == (False, result.baseline)
@@ -91,13 +91,23 @@ def test_a_search_that_cannot_work_says_why(notebook, cell, flags, words):
     assert words in notebook.tune(cell, **flags).message
 
 
-def test_a_changed_result_is_reported_but_rounding_and_clocks_are_not(notebook):
+def test_the_current_value_of_a_parameter_is_the_baseline_and_has_one_row(notebook):
+    notebook.run("size = (1, 2)")
+    result = notebook.tune("size, other", params=["size=(3, 4),(1, 2)", "other=5"], once=True, budget=300)
+    assert [trial["settings"]["params"]["size"] for trial in result.trials] == [[1, 2], [3, 4]]
+    assert "With no current value, the baseline has other=5." in result.notices
+
+
+def test_a_changed_result_is_reported_but_rounding_clocks_and_loop_variables_are_not(notebook):
     cell = """import os, time
 threads = int(os.environ.get('OMP_NUM_THREADS', 1))
 close, clock, wrong = 1 + threads * 1e-9, time.perf_counter(), {'loss': [1.0, 2.0 if threads < 3 else 2.5]}
+for i, (j, _) in enumerate([(threads, 0)] * threads): _ = threads
+k = 0
+while k < threads: k += 1
 del threads"""
     (notice,) = [notice for notice in notebook.tune(cell, threads="2,3").notices if "rounding" in notice]
-    assert "`wrong['loss']` came out differently with 3 threads." in notice
+    assert "rounding: `wrong['loss']` came out differently with 3 threads." in notice
 
 
 @pytest.mark.cpu

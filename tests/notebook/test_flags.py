@@ -45,6 +45,23 @@ def test_a_statement_stays_as_typed(statement):
     assert (rest, flags.given) == (statement, [("-o", "p"), ("--threads", 2)])
 
 
+@pytest.mark.parametrize("dash", ["\u2013", "\u2014", "\u2212", "-\u2013", "\u2011\u2011"])
+def test_a_pasted_dash_gets_a_hint(dash):
+    for magic in ("%cpuprofile", "%%cpuprofile", "%%cputune"):
+        with pytest.raises(BadValueError, match=r"typographic dash.*Type --threads with"):
+            read_line(magic, f"--quiet {dash}threads=2 x")
+    for verb, words, meant in [
+        ("run", [f"{dash}threads", "2", "--", "ls"], "--threads"),
+        ("run", [dash, "ls"], "--"),
+        ("attach", ["1", f"{dash}o", "a.nbcpu"], "-o"),
+        ("tune", ["--allow\u2013writes", "--", "ls"], "--allow-writes"),
+    ]:
+        with pytest.raises(BadValueError, match=f"typographic dash.*Type {meant} with"):
+            read_arguments(verb, words)
+    assert read_arguments("run", ["--", "echo", f"{dash}threads"])[1] == ["echo", f"{dash}threads"]
+    assert read_line("%cpuprofile", f"print('{dash}threads')")[1] == f"print('{dash}threads')"
+
+
 def test_two_dashes_end_the_flags():
     assert read_line("%cpuprofile", "--quiet -- -o + 1")[1] == "-o + 1"
 

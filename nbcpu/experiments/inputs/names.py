@@ -21,6 +21,7 @@ class Names:
     assigned: frozenset[str] = frozenset()
     replaced: frozenset[str] = frozenset()  # assigned other than by `+=` and its like
     words: frozenset[str] = frozenset()  # see `words_in`
+    loop_variables: frozenset[str] = frozenset()
 
 
 def cell_names(source: str) -> Names:
@@ -30,12 +31,14 @@ def cell_names(source: str) -> Names:
     code = _compile(tree.body)
     flow = _Flow()
     flow.block(tree.body, set())
+    loop_variables = frozenset(_loop_variables(tree))  # before the updates are taken out of the tree
     return Names(
         read=tuple(flow.read),
         mentioned=tuple(names_in_strings(code)),
         assigned=frozenset(_stores(code)),
         replaced=frozenset(_stores(_compile(_WithoutUpdates().visit(tree).body))),
         words=frozenset(words_in(code)),
+        loop_variables=loop_variables,
     )
 
 
@@ -55,6 +58,26 @@ def words_in(code: CodeType) -> Iterator[str]:
     yield from names_in_strings(code)
     if any(re.search(r"(?m)(^|=)\s*!", text) for text in _evaluated_strings(code)):
         yield "system"  # what a `!` command under another cell magic will become
+
+
+def _loop_variables(tree: ast.Module) -> Iterator[str]:
+    """The targets of `for`, and the counters that a `while` tests and updates."""
+
+    def names(*nodes: ast.AST, use: type = ast.expr_context) -> set[str]:
+        inside = (inner for node in nodes for inner in ast.walk(node))
+        return {inner.id for inner in inside if isinstance(inner, ast.Name) and isinstance(inner.ctx, use)}
+
+    # A function's loops are its own, and may use the name of one of the cell's results.
+    pending: list[ast.AST] = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.For | ast.AsyncFor):
+            yield from names(node.target, use=ast.Store)
+        elif isinstance(node, ast.While):
+            updated = (inner.target for inner in ast.walk(node) if isinstance(inner, ast.AugAssign))
+            yield from names(node.test) & names(*updated, use=ast.Store)
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            pending += ast.iter_child_nodes(node)
 
 
 def _evaluated_strings(code: CodeType) -> Iterator[str]:

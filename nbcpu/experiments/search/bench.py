@@ -45,9 +45,14 @@ class ProcessBench:
     def settings(self, point: Point) -> Settings:
         axes = self._request.params
         params = {name: axes[name][place] for name, place in zip(axes, point.params, strict=False)}
-        env = self._request.env | dict(point.env)
+        base = self._request.base
         return Settings(
-            point.threads, point.wait, point.affinity, env, params or self.baseline_params, self._request.jobs
+            point.threads or base.threads,
+            point.wait or base.wait,
+            point.affinity or base.affinity,
+            self._request.env | dict(point.env),
+            params or self.baseline_params,
+            self._request.jobs,
         )
 
     def elapsed_s(self) -> float:
@@ -63,7 +68,7 @@ class ProcessBench:
         self._before_run(self.settings(BASELINE), False)
         with runner.trial(self.settings(BASELINE), StartMode()) as running:
             cold = warm = self._run(running, limit_s)
-            if not (runner.state.load_order_matters or self._request.affinity):
+            if not (runner.state.load_order_matters or self._request.affinity or self._request.base.affinity):
                 runner.imported = cold[0].imported
             if _wall_s(cold) > max(_WARM_UP_SHARE * self._request.budget_s, _ALWAYS_WARM_BELOW_S):
                 self._warms_up = False

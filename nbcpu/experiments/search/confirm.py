@@ -23,9 +23,24 @@ _SMALLEST_WALL_GAIN_S = 0.001
 
 @dataclass(frozen=True)
 class Verdict:
+    """The winner's and the baseline's confirming runs. Every figure of the gain comes from these alone."""
+
     best: Row
-    speedup: Estimate
-    cpu_saving: Estimate
+    baseline: Row
+
+    @property
+    def speedup(self) -> Estimate:
+        return _gain(self.baseline.walls, self.best.walls)
+
+    @property
+    def cpu_saving(self) -> Estimate:
+        return _gain(self.baseline.cpus, self.best.cpus)
+
+
+def _gain(before: list[float], after: list[float]) -> Estimate:
+    """The ratio of the medians, so that it is what a reader gets from the table."""
+    gain, (_, low, high) = ratio([median(before)], [median(after)])[0], ratio(before, after)
+    return Estimate(gain, min(low, gain), max(high, gain))
 
 
 def confirm(table: Table, row: Row, deadline_s: float, longest_s: float) -> Verdict | None:
@@ -33,6 +48,7 @@ def confirm(table: Table, row: Row, deadline_s: float, longest_s: float) -> Verd
     before, after = Row(table.baseline.point), Row(row.point)
     failures = 0
     while row.usable and failures < _MOST_FAILURES:
+        table.runs_owed = 2 * max(FEWEST_PAIRS - len(after.walls), 1)
         # Each goes first in turn, so that a drift of the machine favours neither.
         order = sides if len(after.walls) % 2 else sides[::-1]
         if not all(table.measure(side.point, longest_s, patient=True, confirming=True) for side in order):
@@ -46,9 +62,7 @@ def confirm(table: Table, row: Row, deadline_s: float, longest_s: float) -> Verd
         if last or pairs >= USUAL_PAIRS:
             wins = judge(before, after, table.goal, last)
             if wins:
-                return Verdict(
-                    row, Estimate(*ratio(before.walls, after.walls)), Estimate(*ratio(before.cpus, after.cpus))
-                )
+                return Verdict(after, before)
             if wins is not None or last:
                 break
         if pairs % 2 == 0:

@@ -79,6 +79,7 @@ class Table:
     def __init__(self, bench: Bench, goal: str) -> None:
         self.bench, self.goal = bench, goal
         self.rows = {BASELINE: Row(BASELINE)}
+        self.runs_owed = 0  # the confirming runs that will be made even past the budget
 
     @property
     def baseline(self) -> Row:
@@ -106,9 +107,12 @@ class Table:
         except RerunError as error:
             if point != BASELINE:  # which has run well before, and is needed
                 row.status, row.reason = "timeout" if isinstance(error, TooLongError) else "error", str(error)
+            elif not isinstance(error, TooLongError):
+                row.reason = str(error)
             self.rows[point] = row
             return False
         self.rows[point] = row
+        self.runs_owed -= confirming
         return True
 
     def choose(self, rows: Sequence[Row]) -> Row:

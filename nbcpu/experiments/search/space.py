@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,10 +57,40 @@ class Space:
         return point
 
 
-def named_space(request: TuneRequest) -> Space:
+def named_space(request: TuneRequest, baseline_params: Mapping[str, object] | None = None) -> Space:
+    """The combination that only repeats the baseline's parameters is the baseline."""
+    same = Point(
+        params=tuple(
+            place
+            for name, values in request.params.items()
+            for place, value in enumerate(values)
+            if baseline_params and name in baseline_params and value is baseline_params[name]
+        )
+    )
     places = itertools.product(*(range(len(values)) for values in request.params.values()))
     axes = itertools.product(request.wait or [None], request.affinity or [None], request.threads or [None], places)
-    return Space(named=tuple(Point(threads, wait, affinity, (), params) for wait, affinity, threads, params in axes))
+    points = (Point(threads, wait, affinity, (), params) for wait, affinity, threads, params in axes)
+    return Space(named=tuple(BASELINE if point == same else point for point in points))
+
+
+def matching_values(axes: Mapping[str, Sequence[object]], current: Mapping[str, object]) -> dict[str, object]:
+    """Of each parameter, the value to try that is also its current one."""
+    return {
+        name: value
+        for name in axes.keys() & current.keys()
+        for value in axes[name]
+        if value is current[name]
+        or (_is_literal(value) and _is_literal(current[name]) and repr(value) == repr(current[name]))
+    }
+
+
+def _is_literal(value: object) -> bool:
+    """Other objects may be slow to compare, or refuse."""
+    if isinstance(value, dict):
+        return all(map(_is_literal, value.items()))
+    if isinstance(value, list | tuple | set):
+        return all(map(_is_literal, value))
+    return value is None or type(value) in (bool, int, float, str, bytes)
 
 
 def open_space(

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import re
+from dataclasses import replace
 
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.experiments import notices
 from nbcpu.experiments.errors import CancelledError, CellFailedError, CrashError, TooLongError, WriteRefusedError
-from nbcpu.experiments.progress import OnProgress, Progress
-from nbcpu.experiments.recipes import recipe_for
+from nbcpu.experiments.progress import OnProgress, Progress, search_progress
+from nbcpu.experiments.recipes import recipe_for, with_live_settings
 from nbcpu.experiments.request import TuneRequest
 from nbcpu.experiments.search.bench import ProcessBench
 from nbcpu.experiments.search.confirm import Verdict, thriftiest
 from nbcpu.experiments.search.rows import CPU_GOAL_TIE, Row, Table
 from nbcpu.experiments.search.search import Search, most_trials
-from nbcpu.experiments.search.space import BASELINE, Point, Space, most_rows, named_space, open_space
+from nbcpu.experiments.search.space import BASELINE, Point, Space, matching_values, most_rows, named_space, open_space
 from nbcpu.experiments.search.statistics import estimate
+from nbcpu.experiments.trials.messages import Fingerprint, Report
 from nbcpu.experiments.trials.runner import TrialRunner
 from nbcpu.experiments.trials.state import StartMode
 from nbcpu.experiments.words import describe
@@ -45,7 +48,8 @@ class Tuner:
         self._runner, self._request, self._first, self._on_progress = runner, request, first, on_progress
         self._bench = ProcessBench(runner, request, self._announce)
         self._table = Table(self._bench, request.goal)
-        self._space = named_space(request) if request.names_an_axis else Space()
+        self._space = Space()
+        self._assumed: dict[str, object] = {}  # the parameters that have no current value
         self._verdict: Verdict | None = None
         self._profiles: dict[Point, Profile] = {}
         self._announced = (0, 0.0)
@@ -66,18 +70,22 @@ class Tuner:
         if first and first.summary.wall_s > _LONGEST_SHARE * request.budget_s:
             raise self._too_long(f"took {first.summary.wall_s:.3g} s", first.summary.wall_s)
         if self._on_progress:
-            self._on_progress(Progress("Copying the inputs", 0.0, request.budget_s))
+            self._on_progress(Progress("Copying the inputs", 0.0))
         for affinity in request.affinity:
             resolve(affinity, runner.state.machine)
         runner.take()
-        self._bench.baseline_params = runner.workload.baseline_params(request.params, runner.inputs)
+        self._assumed = runner.workload.baseline_params(request.params, runner.inputs)
+        known = matching_values(request.params, runner.workload.current_values()) | self._assumed
+        self._bench.baseline_params = {name: known[name] for name in request.params if name in known}
+        if request.names_an_axis:
+            self._space = named_space(request, known)
         runs = most_runs(request, runner.state.machine, warms_up=runner.workload.in_python)
         protection = runner.get_ready(request.jobs)
         notice, warns = notices.before_first_run(runner.workload.noun, runs, protection, request.budget_s)
         if not (runner.workload.in_python or runner.allow_writes):
             notice, warns = f"{notice} Nothing guards a command. --allow-writes silences this warning.", True
         if self._on_progress:
-            self._on_progress(Progress("Starting new processes", 0.0, request.budget_s, notice=notice, warns=warns))
+            self._on_progress(Progress("Starting new processes", 0.0, notice=notice, warns=warns))
 
     def _search(self) -> None:
         request, bench = self._request, self._bench
@@ -121,14 +129,24 @@ class Tuner:
         findings = [
             finding for found in (self._profiles.get(BASELINE), self._first) if found for finding in found.findings
         ]
+        base = self._request.base
         return open_space(
             state.machine,
-            threads=sizes.pop() if len(sizes) == 1 else None,
-            wait=report.after.wait,
-            confined=state.is_confined,
+            threads=sizes.pop() if len(sizes) == 1 else base.threads,
+            wait=report.after.wait or base.wait,
+            confined=state.is_confined or bool(base.affinity),
             can_pin=bool(thread_masks()),
             jobs=self._request.jobs,
-            fixes=[finding.fix.settings for finding in findings if finding.fix.settings],
+            fixes=[self._beyond_base(finding.fix.settings) for finding in findings if finding.fix.settings],
+        )
+
+    def _beyond_base(self, fix: Settings) -> Settings:
+        base, env = self._request.base, self._request.env
+        return Settings(
+            None if fix.threads == base.threads else fix.threads,
+            None if fix.wait == base.wait else fix.wait,
+            None if fix.affinity == base.affinity else fix.affinity,
+            {name: value for name, value in fix.env.items() if (name, value) not in env.items()},
         )
 
     def _profile(self, point: Point) -> None:
@@ -136,7 +154,7 @@ class Tuner:
         row = self._table.rows[point]
         if not row.usable:
             return
-        self._tell(f"Profiling {describe(self._bench.settings(point))}")
+        self._tell(f"Profiling {describe(self._bench.settings(point))}", is_last=self._verdict is not None)
         with contextlib.suppress(CellFailedError, CrashError, TooLongError, WriteRefusedError):
             if profile := self._bench.profile(point, 4 * row.wall + _PROFILE_SLACK_S):
                 self._profiles[point] = diagnose(profile)
@@ -146,13 +164,17 @@ class Tuner:
         if len(self._table.rows) > rows or self._bench.elapsed_s() - at_s >= _REDRAW_S:
             self._tell(f"{'Confirming' if confirming else 'Trying'} {describe(settings)}")
 
-    def _tell(self, message: str) -> None:
+    def _tell(self, message: str, *, is_last: bool = False) -> None:
         if self._on_progress:
-            elapsed_s, budget_s = self._bench.elapsed_s(), self._request.budget_s
-            so_far = self._record("running") if self._table.baseline.walls else None
-            self._on_progress(
-                Progress(message, min(elapsed_s / budget_s, 0.99), max(0.0, budget_s - elapsed_s), so_far)
-            )
+            table = self._table
+            so_far = self._record("running") if table.baseline.walls else None
+            if is_last and self._verdict:
+                needed_s = table.cost_s(self._verdict.best.point, confirming=True)
+            else:
+                pair = [row.point for row in (table.baseline, *table.usable()[:1]) if row.usable]
+                needed_s = table.runs_owed / 2 * sum(table.cost_s(point, confirming=True) for point in pair)
+            clock = (self._bench.elapsed_s(), self._request.budget_s, needed_s)
+            self._on_progress(replace(search_progress(message, *clock, is_last=is_last), tuning=so_far))
             self._announced = (len(self._table.rows), self._bench.elapsed_s())
 
     def _record(self, outcome: str) -> Tuning:
@@ -161,16 +183,21 @@ class Tuner:
         for point in (BASELINE, *self._space.named) if outcome != "running" else ():
             if point not in rows or (rows[point].status == "ok" and not rows[point].walls):
                 rows[point] = Row(point, status="skipped", reason=why)
+        for confirmed in (verdict.baseline, verdict.best) if verdict else ():
+            rows[confirmed.point] = replace(rows[confirmed.point], walls=confirmed.walls, cpus=confirmed.cpus)
         trials = {point: self._trial(row) for point, row in rows.items()}
         best = verdict.best.point if verdict else BASELINE
         settings = trials[best].settings
         libraries = {library for report in self._bench.reports.get(best, ()) for library in report.pool_sizes}
+        jobs = self._runner.jobs(settings, StartMode())
+        if self._runner.workload.in_python:
+            jobs = with_live_settings(jobs, self._runner.state)
         return Tuning(
             trials=tuple(trials.values()),
             baseline=trials[BASELINE],
             best=trials[best],
             improved=verdict is not None,
-            recipe=recipe_for(settings, self._runner.jobs(settings, StartMode()), libraries),
+            recipe=recipe_for(settings, jobs, libraries),
             machine=self._runner.state.machine,
             goal=self._request.goal,
             outcome=outcome,
@@ -199,7 +226,7 @@ class Tuner:
         bench, baseline = self._bench, rows[BASELINE]
         # The winner comes first, so that it is among those named.
         runs = {point: bench.reports[point] for point in (best, *rows) if bench.reports.get(point)}
-        results = {point: [report.fingerprint for report in reports] for point, reports in runs.items()}
+        results = {point: [self._results(report) for report in reports] for point, reports in runs.items()}
         found = notices.changed_results(
             results.pop(BASELINE, []),
             {describe(bench.settings(point)): seen for point, seen in results.items()},
@@ -209,8 +236,8 @@ class Tuner:
             found += notices.not_in_force(settings, self._runner.jobs(settings, StartMode())[0], reports[-1])
         found += bench.busy_machine() + bench.remarks + notices.left_out(self._runner.inputs)
         found += self._runner.files.notices() + notices.uncounted_children()
-        if bench.baseline_params:
-            found.append(f"With no current value, the baseline has {describe(Settings(params=bench.baseline_params))}.")
+        if self._assumed:
+            found.append(f"With no current value, the baseline has {describe(Settings(params=self._assumed))}.")
         if baseline.usable:
             found += notices.too_short(baseline.wall) + self._trade_passed_over()
             found += notices.slowed_by_guard(bench.reports[BASELINE])
@@ -223,6 +250,10 @@ class Tuner:
         elif skipped := sum(row.status == "skipped" for row in rows.values()):
             found.append(f"The budget ended with {skipped} of the combinations untried. Raise --budget.")
         return found
+
+    def _results(self, report: Report) -> Fingerprint:
+        is_result = self._runner.workload.is_result
+        return {name: entry for name, entry in report.fingerprint.items() if is_result(re.split(r"[.\[]", name)[0])}
 
     def _trade_passed_over(self) -> list[str]:
         baseline = self._table.baseline

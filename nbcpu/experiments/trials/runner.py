@@ -22,6 +22,7 @@ from nbcpu.experiments.errors import (
 )
 from nbcpu.experiments.inputs.room import check_room, format_bytes
 from nbcpu.experiments.inputs.writing import Inputs
+from nbcpu.experiments.kernel_settings import KernelSettings
 from nbcpu.experiments.trials import messages as m
 from nbcpu.experiments.trials import servers
 from nbcpu.experiments.trials.files import TrialFiles
@@ -67,11 +68,16 @@ class TrialRunner:
             self._state = state
         return self._state
 
-    def prepare(self, settings: Settings) -> None:
+    def adopt(self, kernel: KernelSettings) -> None:
+        """Later trials start from these settings, on the same inputs."""
+        self._state = kernel.over(self.state)
+
+    def prepare(self, settings: Settings, kernel: KernelSettings | None = None) -> None:
         """Outside a session: start the server that a re-run with these settings needs, and return at once."""
         with self._if_idle() as idle:
             if idle:
-                self._start(self._state or read_state(), settings, StartMode(on_own_cpus=True))
+                state = self._state or read_state()
+                self._start(kernel.over(state) if kernel else state, settings, StartMode(on_own_cpus=True))
                 self._supervisor().send(m.LeaveIfIdle(servers.IDLE_S))
 
     def rest(self) -> None:

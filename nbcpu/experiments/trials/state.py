@@ -85,17 +85,18 @@ class KernelState:
         )
 
 
-def read_state() -> KernelState:
+def read_state(*, with_libraries: bool = True) -> KernelState:
     """Call it on the thread that runs cells."""
     sizes, masks = pool_sizes(), thread_masks()
     # `os.environ` misses what was set through putenv or from C. Names with a leading `__` are private to a process.
     from_c = {name: value for name, value in (current_system().c_environment() or {}).items() if name[:2] != "__"}
     only_in_c = {name: value for name, value in from_c.items() if name not in os.environ}
+    loaded = (installed_modules(), tuple(runtime_paths())) if with_libraries else ((), ())
     return KernelState(
         machine=describe_machine(),
         environ=only_in_c | dict(os.environ),
         environ_at_load=only_in_c | environment_at_load(),
-        libraries=Libraries(_cwd(), tuple(map(str, sys.path)), installed_modules(), tuple(runtime_paths())),
+        libraries=Libraries(_cwd(), tuple(map(str, sys.path)), *loaded),
         pool_sizes=sizes,
         size_variables={runtime.key: runtime.size_variables for runtime in loaded_runtimes()},
         mask=masks.get(os.getpid()),

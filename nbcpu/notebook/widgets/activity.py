@@ -16,7 +16,6 @@ from nbcpu.model.errors import NbcpuError
 from nbcpu.notebook.widgets.jobs import Job, Jobs, Wait, start_thread
 from nbcpu.notebook.widgets.parts import button, label, replace_children, row, set_visible
 from nbcpu.views.html import code_html, message_html
-from nbcpu.views.words import progress_label
 
 if TYPE_CHECKING:
     from nbcpu.api.rerun import Progress
@@ -91,7 +90,7 @@ class Activity:
         self._bar.value = fraction or 0
 
     def follow(self, progress: Progress, before: str = "") -> None:
-        self._show_progress(before + progress_label(progress.message, progress.left_s), progress.fraction)
+        self._show_progress(before + progress.label, progress.fraction)
         if progress.notice and (progress.warns or self.shows_every_notice) and progress.notice not in self._notices:
             self._notices.add(progress.notice)
             self.say(progress.notice, problem=progress.warns)

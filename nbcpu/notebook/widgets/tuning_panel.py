@@ -59,7 +59,7 @@ class TuningResult:
         def install() -> None:
             from nbcpu.api.tuning import install_kernel
 
-            folder = install_kernel(recipe)
+            folder = install_kernel(recipe, replace=True)
             self._activity.say(f"Installed a tuned kernel in `{folder}`. Choose it under Kernel, Change Kernel.")
 
         self._activity.start("Installing", install)
