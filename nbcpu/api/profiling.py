@@ -28,6 +28,7 @@ from nbcpu.model.threads import Pool, Thread
 from nbcpu.recording.client import marks
 from nbcpu.recording.client.recorder import Cell, Recorder, shutdown
 from nbcpu.recording.events import clock
+from nbcpu.recording.sampler.snapshots import Show
 from nbcpu.recording.sampler.watch import Ending, watch
 from nbcpu.recording.source import with_source
 from nbcpu.runtimes.environment import apply_environment
@@ -90,6 +91,16 @@ class Recording:
     def __init__(self, interval_s: float = 0.01, cell: Cell | None = None, kind: str = "cell") -> None:
         self.recorder = Recorder(interval_s, cell, kind)
         self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
+
+    def draw_frames(self) -> Callable[[], tuple[str, float]]:
+        """Call it before `start`. Each call of its result gives the live view's HTML, and the time until the next."""
+        self.recorder.drawer = "nbcpu.api.live"
+
+        def frame() -> tuple[str, float]:
+            peeked = self.recorder.peek()
+            return (peeked.html or "", peeked.wait_s) if peeked else ("", 1.0)
+
+        return frame
 
     def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
         return Profile(diagnose(with_source(self.recorder.stop(outcome, notices))))
@@ -167,6 +178,7 @@ def run_command(
     interval_s: float,
     should_stop: Callable[[], bool],
     ending: Ending | None = None,
+    show: Show | None = None,
 ) -> Profile:
     cpus = resolve(settings.affinity, describe_machine()) if settings.affinity else None
     env = apply_environment(os.environ, environment_for(settings))
@@ -179,10 +191,15 @@ def run_command(
         launch=lambda: launch_with(env, cpus),
         cpus=cpus,
         ending=ending,
+        show=show,
     )
     return Profile(diagnose(with_source(record)))
 
 
-def attach(pid: int, interval_s: float, should_stop: Callable[[], bool], ending: Ending | None = None) -> Profile:
-    record = watch(pid, kind="process", title=None, interval_s=interval_s, should_stop=should_stop, ending=ending)
+def attach(
+    pid: int, interval_s: float, should_stop: Callable[[], bool], ending: Ending | None = None, show: Show | None = None
+) -> Profile:
+    record = watch(
+        pid, kind="process", title=None, interval_s=interval_s, should_stop=should_stop, ending=ending, show=show
+    )
     return Profile(diagnose(with_source(record)))

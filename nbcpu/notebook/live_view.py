@@ -8,42 +8,69 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 import uuid
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from nbcpu.model.profile import Profile
-from nbcpu.notebook.call import Call
 from nbcpu.views.live import Frames, frame_html, waiting_html
+
+if TYPE_CHECKING:
+    from nbcpu.notebook.call import Call
+
+_FIRST_S, _SHORTEST_GAP_S = 1.0, 0.5
+
+Source = Callable[[], tuple[str | Profile, float]]  # what to show, and how long to wait before the next call
 
 
 class LiveView:
-    """Any thread may show something. Once the view is closed, that does nothing."""
+    """Create it before the recording starts, which then leaves its thread out."""
 
     def __init__(self, publisher: Any) -> None:
         self._publisher, self._parent = publisher, publisher.parent_header
         self._transient, self._pid = {"display_id": f"nbcpu-live-{uuid.uuid4().hex}"}, os.getpid()
-        self._frames, self._is_open = Frames(), True
+        self._frames = Frames()
+        self._source: Source | None = None
+        self._closed, self._sending = threading.Event(), threading.Lock()
         publisher.publish({"text/html": waiting_html(), "text/plain": ""}, transient=self._transient)
+        with contextlib.suppress(RuntimeError):  # no thread to spare: the view stays empty, and must still be closed
+            threading.Thread(target=self._relay, name="nbcpu-live", daemon=True).start()
 
-    def show(self, profile: Profile) -> None:
-        """The run so far, diagnosed, and perhaps merged from several hosts. Call it about once a second."""
-        self.show_html(frame_html(self._frames.add(profile)))
+    def follow(self, source: Source) -> None:
+        """The view's own thread calls it over and over, from a second after the view was created."""
+        self._source = source
 
-    def show_html(self, html: str) -> None:
-        self._update({"text/html": html, "text/plain": ""})
+    def show(self, frame: str | Profile) -> None:
+        """From any thread. A profile is of the run so far, diagnosed, and perhaps merged from several hosts."""
+        html = frame if isinstance(frame, str) else frame_html(self._frames.add(frame))
+        with self._sending:
+            if not self._closed.is_set():
+                self._update(html)
 
     def close(self) -> None:
         """Jupyter cannot take back one output, so an empty one stays."""
-        self._update({"text/html": "", "text/plain": ""})
-        self._is_open = False
+        if os.getpid() == self._pid:
+            with self._sending:
+                self._closed.set()
+                self._update("")
 
-    def _update(self, data: dict[str, str]) -> None:
+    def _relay(self) -> None:
+        wait_s = _FIRST_S
+        with contextlib.suppress(Exception):  # it would be printed into the cell's output
+            while not self._closed.wait(wait_s):
+                if self._source:
+                    frame, wait_s = self._source()
+                    self.show(frame)
+                    wait_s = max(wait_s, _SHORTEST_GAP_S)
+
+    def _update(self, html: str) -> None:
         # Not through `publish`, which would flush the cell's streams, and may keep every frame in IPython's history.
-        if self._is_open and os.getpid() == self._pid:
-            publisher, content = self._publisher, {"data": data, "metadata": {}, "transient": self._transient}
-            socket, topic = publisher.pub_socket, publisher.topic
-            publisher.session.send(socket, "update_display_data", content, parent=self._parent, ident=topic)
+        publisher = self._publisher
+        content = {"data": {"text/html": html, "text/plain": ""}, "metadata": {}, "transient": self._transient}
+        publisher.session.send(
+            publisher.pub_socket, "update_display_data", content, parent=self._parent, ident=publisher.topic
+        )
 
 
 @contextlib.contextmanager

@@ -31,11 +31,13 @@ async def perform(call: Call) -> None:
     if cell.awaits and not call.can_await:
         raise BadValueError(f"this code awaits, which works only where {call.magic} is not inside another magic")
     try:
+        from nbcpu.notebook.live_view import live_view
         from nbcpu.notebook.notes import without_repeats
         from nbcpu.notebook.recorded import run_recorded
 
         deliver = _deliverer(call, cell)
-        recorded = await run_recorded(cell, settings, call.flags.interval_s)  # raises only before the code runs
+        with live_view(call) as view:
+            recorded = await run_recorded(cell, settings, call.flags.interval_s, view)  # raises only before the code
     except BadValueError:
         raise
     except Exception as error:

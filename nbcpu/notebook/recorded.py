@@ -13,6 +13,7 @@ from nbcpu.cells import Ending
 from nbcpu.model.settings import Settings
 from nbcpu.notebook.cell import UserCell
 from nbcpu.notebook.interrupts import InterruptHold
+from nbcpu.notebook.live_view import LiveView
 
 
 @dataclass
@@ -24,12 +25,14 @@ class Recorded:
     forked: bool = False  # this process is a child that ran on past the end of the code
 
 
-async def run_recorded(cell: UserCell, settings: Settings, interval_s: float) -> Recorded:
+async def run_recorded(cell: UserCell, settings: Settings, interval_s: float, view: LiveView | None = None) -> Recorded:
     """Raises only where the settings cannot be applied, and then before the code runs."""
     result, pid = Recorded(), os.getpid()
     with InterruptHold() as hold, contextlib.ExitStack() as restore:
         not_set = restore.enter_context(limited(settings.threads, settings.affinity))
         recording = Recording(interval_s, Cell(cell.filename, cell.source), "cell")
+        if view:
+            view.follow(recording.draw_frames())
         started = _attempt(recording.start, "the recording could not start", result)
         if not hold.arrived:
             result.ending = await cell.run(hold, recording.suspended_at if started else lambda line: None)

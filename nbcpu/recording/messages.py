@@ -2,9 +2,12 @@
 
 kernel                      sampler
 Start                   ->
-                        <-  Ready
+                        <-  Ready       unless the start is delayed
 Suspended, LineSeen     ->              any number
 Follow                  ->              any number
+Peek                    ->              any number, each answered before the next
+                        <-  Peeked
+Cancel                  ->              ends the recording, with no answer; otherwise:
 Stop                    ->              a second one cuts the tail short
                         <-  Stopped
 Report                  ->
@@ -34,6 +37,8 @@ class Start:
     source: str
     hidden: tuple[int, ...]  # the ids of nbcpu's own processes and threads
     interpreter: Interpreter | None
+    drawer: str | None = None  # the module that draws the live view
+    delayed_until: float | None = None  # so a short cell, which cancels before then, costs the sampler nothing
     kind: Literal["start"] = "start"
 
 
@@ -72,6 +77,29 @@ class Follow:
 
 
 @dataclass(frozen=True)
+class Peek:
+    """Asks for the run so far: drawn if there is a drawer, else as a profile."""
+
+    thread_names: dict[str, str]
+    kind: Literal["peek"] = "peek"
+
+
+@dataclass(frozen=True)
+class Peeked:
+    """It has neither HTML nor a profile after a fault."""
+
+    wait_s: float  # until the sampler can afford the next
+    html: str | None = None
+    profile: Profile | None = None
+    kind: Literal["peeked"] = "peeked"
+
+
+@dataclass(frozen=True)
+class Cancel:
+    kind: Literal["cancel"] = "cancel"
+
+
+@dataclass(frozen=True)
 class Stop:
     kind: Literal["stop"] = "stop"
 
@@ -97,7 +125,7 @@ class Recorded:
     kind: Literal["recorded"] = "recorded"
 
 
-Message = Start | Ready | Suspended | LineSeen | Follow | Stop | Stopped | Report | Recorded
+Message = Start | Ready | Suspended | LineSeen | Follow | Peek | Peeked | Cancel | Stop | Stopped | Report | Recorded
 
 
 class Channel:
@@ -105,7 +133,7 @@ class Channel:
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming, self._outgoing = incoming, outgoing
-        self._buffer = bytearray()
+        self._buffer, self._sending = bytearray(), threading.Lock()
         self._chunks: queue.SimpleQueue[bytes] | None = None
         # `poll` counts only whole milliseconds, but `select` has a limit.
         self._can_select = current_system().is_posix and incoming < 1024
@@ -116,12 +144,13 @@ class Channel:
             threading.Thread(target=self._pump, args=(self._chunks,), name="nbcpu-channel", daemon=True).start()
 
     def send(self, message: Message, timeout_s: float = 30.0) -> None:
-        """Raises OSError if the other side is gone, or takes nothing for that long."""
+        """From any thread. Raises OSError if the other side is gone, or takes nothing for that long."""
         data = memoryview(json.dumps(to_plain(message)).encode() + b"\n")
-        while data:
-            if self._chunks is None and not _ready(self._outgoing, select.POLLOUT, timeout_s):
-                raise TimeoutError("the pipe is full")
-            data = data[os.write(self._outgoing, data) :]
+        with self._sending:
+            while data:
+                if self._chunks is None and not _ready(self._outgoing, select.POLLOUT, timeout_s):
+                    raise TimeoutError("the pipe is full")
+                data = data[os.write(self._outgoing, data) :]
 
     def receive(self, timeout_s: float | None) -> Message | None:
         """None if nothing came in time. Raises EOFError once the other side is gone."""

@@ -8,7 +8,7 @@ import signal
 from typing import TypeVar
 
 from nbcpu.recording.events import clock
-from nbcpu.recording.messages import Channel, Ready, Start
+from nbcpu.recording.messages import Cancel, Channel, Ready, Start
 from nbcpu.runtimes.traits import is_message_passing
 from nbcpu.runtimes.variables import thread_variables
 from nbcpu.system import current_system
@@ -32,6 +32,8 @@ class Link:
         """The next message of that kind. Raises EOFError or OSError if the sampler has died or hangs."""
         deadline = clock() + _PATIENCE_S
         while not isinstance(message := self.channel.receive(0.1), kind):
+            if isinstance(message, Cancel):
+                raise EOFError("the sampler was too late to record anything")
             if self.helper.is_stopped():
                 self.was_stopped = True
                 os.kill(self.helper.pid, signal.SIGCONT)
@@ -54,20 +56,20 @@ class Link:
 _idle: list[Link] = []
 
 
-def start_recording(start: Start) -> tuple[Link, Ready]:
-    """Hand the request to a sampler, and return it with its answer."""
+def start_recording(start: Start) -> tuple[Link, Ready | None]:
+    """Hand the request to a sampler, and return it with its answer. A delayed start waits for none."""
     with contextlib.suppress(IndexError, EOFError, OSError):  # none is idle, or it has died since
         return _ask(_idle.pop(), start)
     return _ask(Link(), start)
 
 
-def _ask(link: Link, start: Start) -> tuple[Link, Ready]:
+def _ask(link: Link, start: Start) -> tuple[Link, Ready | None]:
     try:
         # Only one process can have that permission. MPI needs it for its peers, and then covers the sampler too.
         if not any(map(is_message_passing, current_system().loaded_libraries())):
             current_system().let_read_memory(link.helper.pid)
-        link.channel.send(start)
-        ready = link.answer(Ready)
+        link.channel.send(start, _PATIENCE_S if start.delayed_until is None else 1.0)
+        ready = link.answer(Ready) if start.delayed_until is None else None
     except BaseException:
         link.discard()
         raise

@@ -13,6 +13,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from typing import ClassVar
 
 from nbcpu.model.machine import Cpu, Machine
 from nbcpu.model.profile import Profile
@@ -23,7 +24,19 @@ from nbcpu.recording.client.line_thread import LineThread
 from nbcpu.recording.client.link import Link, shutdown, start_recording
 from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Started, Target, Totals, clock
 from nbcpu.recording.interpreter import describe_interpreter, is_free_threaded
-from nbcpu.recording.messages import Follow, Message, Recorded, Report, Start, Stop, Stopped, Suspended
+from nbcpu.recording.messages import (
+    Cancel,
+    Follow,
+    Message,
+    Peek,
+    Peeked,
+    Recorded,
+    Report,
+    Start,
+    Stop,
+    Stopped,
+    Suspended,
+)
 from nbcpu.recording.own_threads import OwnThreads
 from nbcpu.runtimes.survey import describe_pools, settings_in_force
 from nbcpu.runtimes.variables import thread_variables
@@ -31,7 +44,9 @@ from nbcpu.system import current_system
 from nbcpu.system.describe import describe_machine, library_versions
 from nbcpu.system.helpers import helper_pids
 
-__all__ = ["Cell", "Recorder", "shutdown"]
+__all__ = ["Cell", "Recorder", "give_way", "shutdown"]
+
+_PEEK_STEP_S = 0.05  # the longest that `stop` waits for a peek that gets no answer
 
 
 class Recorder:
@@ -40,6 +55,9 @@ class Recorder:
     Neither raises for a failure of nbcpu's: the profile then holds what could be had, and a notice. They raise
     only KeyboardInterrupt, and `start` raises BadValueError for a bad NBCPU_SOURCES.
     """
+
+    background: ClassVar[list[Recorder]] = []  # at most one; whoever pops it must stop or cancel it
+    _reads_stack = False  # whether the last sampler that was asked could
 
     def __init__(self, interval_s: float = 0.01, cell: Cell | None = None, kind: str = "cell") -> None:
         self._interval_s, self._cell, self._kind = interval_s, cell, kind
@@ -50,16 +68,21 @@ class Recorder:
         self._suspended_line = 0
         self._others: tuple[int, ...] = ()
         self.hidden: tuple[int, ...] = ()  # more processes of nbcpu's own, to be set before `start`
+        self.drawer: str | None = None  # the module with which the sampler draws for `peek`, to be set before `start`
+        self._peeking, self._is_running = threading.Lock(), False
         self.interrupted = False  # Interrupt cut the wait for the tail short
 
     @property
     def sampler_pid(self) -> int | None:
         return self._link.helper.pid if self._link else None
 
-    def start(self) -> None:
+    def start(self, delay_s: float | None = None) -> None:
+        """With a delay it records in the background: it waits for nothing, and gives way to any other recording."""
+        give_way()
         self._system, tid = current_system(), threading.get_native_id()
+        self._delayed_until = None if delay_s is None else clock() + delay_s
         with self._noting(Limit.POOLS_UNKNOWN):
-            self._pools_before = describe_pools()
+            self._pools_before = describe_pools() if delay_s is None else ()
         machine, env = self._machine(), thread_variables(os.environ)
         self._target = Target(os.getpid(), machine, self._interval_s, self._kind, tid=tid, cell=self._cell, env=env)
         self._target = dataclasses.replace(self._target, others=self._others)
@@ -74,8 +97,31 @@ class Recorder:
             self._limits.append(Limited(Limit.CHILDREN_IGNORED))
         self._own = OwnThreads(self._system)
         self._times, self._unix_time, self._started = os.times(), time.time(), clock()
-        self._marks = marks.Marks(self._started)
+        self._marks, self._is_running = marks.Marks(self._delayed_until or self._started), True
         marks.listeners.append(self._marks)
+        if delay_s is not None:
+            self.background.append(self)
+
+    def peek(self) -> Peeked | None:
+        """The run so far, from any thread. None unless the sampler is recording."""
+        with self._peeking, contextlib.suppress(EOFError, OSError, ValueError):
+            if self._is_running and (link := self._link):
+                link.channel.send(Peek(_thread_names()), 1.0)
+                while self._is_running:
+                    if isinstance(answer := link.channel.receive(_PEEK_STEP_S), Peeked):
+                        return answer
+        return None
+
+    def cancel(self) -> None:
+        """In place of `stop`. It does not wait for the sampler."""
+        self._end_run()
+        self._end_line_thread()
+        with contextlib.suppress(OSError):
+            if link := self._link:
+                link.channel.send(Cancel(), 0.0)
+                self._link = None
+                link.release()
+        self._disconnect()
 
     def follow(self, pids: tuple[int, ...]) -> None:
         """Record these processes and their descendants too. It may be called before `start`, and from any thread."""
@@ -92,11 +138,10 @@ class Recorder:
         """`notices` are the caller's own, and come first in the profile."""
         finished, times = Finished(outcome, notices, clock() - self._started), os.times()
         self._own_threads = self._own.read()
-        if self._marks in marks.listeners:
-            marks.listeners.remove(self._marks)
         if self._marks.dropped:
             self._limits.append(Limited(Limit.MARKS_DROPPED, str(self._marks.dropped)))
         try:
+            self._end_run()
             if self._link:
                 return self._collect(self._link, finished)
         except Exception:
@@ -105,15 +150,27 @@ class Recorder:
             self._disconnect()
         return self._without_sampler(times, finished)
 
+    def _end_run(self) -> None:
+        self._is_running = False
+        if self._marks in marks.listeners:
+            marks.listeners.remove(self._marks)
+        if os.getpid() == self._target.pid:
+            with self._peeking:  # from here on, no other thread reads the channel
+                pass
+
     def _start_sampler(self) -> None:
-        if self._cell:  # started first, so that the sampler knows to leave it out
+        # Started first, so that the sampler knows to leave it out.
+        if self._cell and not (self._delayed_until and Recorder._reads_stack):
             self._line_thread = LineThread(self._cell, self._tell)
             self._line_thread.start()
         ours = {thread.native_id or 0 for thread in threading.enumerate() if thread.name.startswith("nbcpu")}
         hidden = *helper_pids(), *self.hidden, *(ours - {self._target.tid})
         interpreter = describe_interpreter() if self._cell else None
-        self._link, ready = start_recording(Start(self._target, self._system.source, hidden, interpreter))
-        if ready.reads_stack:
+        start = Start(self._target, self._system.source, hidden, interpreter, self.drawer, self._delayed_until)
+        self._link, ready = start_recording(start)
+        if ready and self._cell:
+            Recorder._reads_stack = ready.reads_stack
+        if Recorder._reads_stack:
             self._end_line_thread()
         elif self._cell:
             self._limits.append(Limited(Limit.LINES_FROM_INSIDE))
@@ -132,6 +189,8 @@ class Recorder:
         if link.was_stopped:
             self._limits.append(Limited(Limit.SAMPLER_STOPPED))
         seen = self._describe_kernel()
+        if self._delayed_until:  # only the sampler knows when it began
+            finished = dataclasses.replace(finished, wall_s=None)
         link.channel.send(Report(seen, tuple(self._limits), finished))
         profile = link.answer(Recorded).profile
         self._link = None
@@ -146,10 +205,9 @@ class Recorder:
         return replay([started, Totals(totals), self._describe_kernel(), *self._limits, finished])
 
     def _describe_kernel(self) -> KernelSeen:
-        names = {str(thread.native_id): thread.name for thread in threading.enumerate()}
         seen = KernelSeen(
             pools_before=self._pools_before,
-            thread_names=names,
+            thread_names=_thread_names(),
             marks=tuple(self._marks.kept),
             free_threaded=is_free_threaded(),
             own_threads=self._own_threads,
@@ -189,6 +247,20 @@ class Recorder:
         link, self._link = self._link, None
         if link:
             link.discard()
+
+
+def give_way() -> None:
+    """End the recording in the background, if there is one. Two samplers would disturb each other."""
+    with contextlib.suppress(IndexError):
+        Recorder.background.pop().cancel()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Recorder.background.clear)
+
+
+def _thread_names() -> dict[str, str]:
+    return {str(thread.native_id): thread.name for thread in threading.enumerate()}
 
 
 def _reason(error: Exception) -> str:

@@ -4,19 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import sys
+import threading
 
+from nbcpu.model.profile import Profile
 from nbcpu.recording.builder.builder import Builder
 from nbcpu.recording.events import Event, Frame, StackSample, clock
-from nbcpu.recording.messages import Channel, Follow, LineSeen, Ready, Recorded, Report, Start, Stop, Stopped, Suspended
+from nbcpu.recording.messages import (
+    Cancel,
+    Channel,
+    Follow,
+    LineSeen,
+    Peek,
+    Peeked,
+    Ready,
+    Recorded,
+    Report,
+    Start,
+    Stop,
+    Stopped,
+    Suspended,
+)
 from nbcpu.recording.probes.python_stack import open_stack
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler.session import Session
+from nbcpu.recording.sampler.snapshots import Drawer, Snapshots
 from nbcpu.system import current_system
+
+_LONGEST_CALL_S = 7 * 24 * 3600.0  # that may keep the kernel from reading a frame
 
 
 def record(channel: Channel, start: Start) -> None:
+    if start.delayed_until is not None and not _wait_for(channel, start.delayed_until):
+        return
+    drawer = _load(start.drawer)
     system, builder = current_system(start.source), Builder()
     with (
         system.prompt_wakeups(),
@@ -24,9 +47,17 @@ def record(channel: Channel, start: Start) -> None:
         contextlib.closing(Workload(system, start.target, [*start.hidden, os.getpid()], builder.add)) as workload,
     ):
         session = Session(workload, stack, builder.add)
-        channel.send(Ready(reads_stack=stack is not None))
+        snapshots = Snapshots(builder, session, start.target.interval_s)
+        if start.delayed_until is None:
+            channel.send(Ready(reads_stack=stack is not None))
         while not isinstance(message := channel.receive(max(session.wake_at - clock(), 0.0)), Stop):
-            if isinstance(message, Suspended):
+            if message is None:
+                pass
+            elif isinstance(message, Cancel):
+                return
+            elif isinstance(message, Peek):
+                _answer(channel, message, snapshots, drawer)
+            elif isinstance(message, Suspended):
                 session.suspended_at = StackSample(message.line)
             elif isinstance(message, Follow):
                 workload.adopt(message.pids)
@@ -35,7 +66,8 @@ def record(channel: Channel, start: Start) -> None:
                 session.add_stack(StackSample(message.line, frame if frame.file else None, message.awaits_loader))
             session.advance()
         session.end_cell()
-        session.watch_tail(lambda seconds: channel.receive(seconds) is not None)
+        if start.delayed_until is None:  # nobody asked for a delayed recording, so nobody waits for its tail
+            session.watch_tail(lambda seconds: channel.receive(seconds) is not None)
         channel.send(Stopped())
     while not isinstance(message := channel.receive(None), Report):
         pass  # a second Stop, which came too late to cut the tail short
@@ -43,6 +75,38 @@ def record(channel: Channel, start: Start) -> None:
     for event in reported:
         builder.add(event)
     channel.send(Recorded(builder.snapshot()))
+
+
+def _wait_for(channel: Channel, moment: float) -> bool:
+    """Returns whether the recording is still wanted."""
+    while message := channel.receive(max(moment - clock(), 0.0)):
+        if isinstance(message, Stop):  # the cell has ended before this process got to run
+            channel.send(Cancel())
+        if isinstance(message, Cancel | Stop):
+            return False
+    return True
+
+
+def _load(module: str | None) -> Drawer | None:
+    with contextlib.suppress(Exception):  # a fault in the live view must not cost the recording
+        return importlib.import_module(module).Drawer() if module else None
+    return None
+
+
+def _answer(channel: Channel, peek: Peek, snapshots: Snapshots, drawer: Drawer | None) -> None:
+    answer = Peeked(0.0)
+
+    def show(profile: Profile, detailed: bool) -> None:
+        nonlocal answer
+        answer = (
+            Peeked(0.0, drawer.html(profile, detailed, peek.thread_names)) if drawer else Peeked(0.0, None, profile)
+        )
+
+    with contextlib.suppress(Exception):
+        snapshots.take(show, always_detailed=drawer is None)
+    answer = Peeked(max(snapshots.due - clock(), 0.0), answer.html, answer.profile)
+    # The kernel reads nothing while the cell holds the GIL, and sampling must go on meanwhile.
+    threading.Thread(target=channel.send, args=(answer, _LONGEST_CALL_S), daemon=True).start()
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from nbcpu.recording.builder.builder import Builder
 from nbcpu.recording.events import Finished, Target, clock
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler.session import Session
+from nbcpu.recording.sampler.snapshots import Show, Snapshots
 from nbcpu.system import current_system
 from nbcpu.system.describe import describe_machine
 
@@ -35,10 +36,12 @@ def watch(
     launch: Callable[[], None] | None = None,
     cpus: Cpus | None = None,
     ending: Ending | None = None,
+    show: Show | None = None,
 ) -> Profile:
     """Record until `should_stop`, or until the workload has ended.
 
     With `launch`, `pid` is this process, which is left out, and `launch` starts the workload, on `cpus` if given.
+    `show` gets the profile so far about once a second.
     """
     if launch is None:
         _check_watchable(pid)
@@ -46,12 +49,15 @@ def watch(
     target = Target(pid, dataclasses.replace(machine, allowed=cpus or machine.allowed), interval_s, kind, title)
     with contextlib.closing(Workload(system, target, [os.getpid()], builder.add)) as workload:
         session = Session(workload, None, builder.add)
+        snapshots = Snapshots(builder, session, interval_s)
         if launch:
             launch()
         with system.prompt_wakeups():  # only now, or the workload would inherit it
             while workload.is_alive() and not should_stop():
                 time.sleep(min(max(session.wake_at - clock(), 0.0), _STOP_CHECK_S))
                 session.advance()
+                if show and clock() >= snapshots.due:
+                    snapshots.take(show)
         session.end_cell()
     builder.add(Finished(*ending()) if ending else Finished())
     return builder.snapshot()

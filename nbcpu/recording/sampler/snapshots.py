@@ -1,0 +1,53 @@
+"""Profiles of a recording that is still running, as often as a live view can afford. Runs in the sampler.
+
+A brief one, with only the totals of each core and thread, comes about once a second. The cost of a detailed one grows
+with the run, so it has a budget of its own and grows rarer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from nbcpu.model.profile import Profile
+from nbcpu.recording.builder.builder import Builder
+from nbcpu.recording.events import clock
+from nbcpu.recording.sampler.budget import Allowance, Budget
+from nbcpu.recording.sampler.session import Session
+
+_BRIEF = Allowance(0.002, 0.01, 1.0, 3.0)
+_DETAILED = Allowance(0.001, 0.01, 1.0, 120.0)
+
+Show = Callable[[Profile, bool], None]  # is also told whether the profile is detailed
+
+
+class Drawer(Protocol):
+    """What the module that `Start.drawer` names has under this name. It belongs to a higher layer."""
+
+    def html(self, profile: Profile, detailed: bool, thread_names: dict[str, str]) -> str: ...
+
+
+class Snapshots:
+    def __init__(self, builder: Builder, session: Session, interval_s: float) -> None:
+        self._builder, self._session, self._started = builder, session, clock()
+        self._brief, self._detailed = (Budget(each, self._started, interval_s) for each in (_BRIEF, _DETAILED))
+        self._detailed_age_s = 0.0
+
+    @property
+    def due(self) -> float:
+        return self._brief.due
+
+    def take(self, show: Show, *, always_detailed: bool = False) -> None:
+        """What `show` costs is charged too."""
+        now = clock()
+        age_s = now - self._started
+        # Whatever it costs, the details never cover less than half of the run.
+        detailed = always_detailed or now >= self._detailed.due or age_s > 2 * self._detailed_age_s
+
+        def job() -> None:
+            show(self._builder.snapshot(), detailed)
+
+        self._session._run(self._detailed if detailed else self._brief, job, now)
+        if detailed:
+            self._detailed_age_s = age_s
+            self._brief.due = self._detailed.due if always_detailed else now + _BRIEF.shortest_s
