@@ -1,7 +1,7 @@
 """See what every core and native thread did, learn why, and prove the fix.
 
 In a notebook: `%load_ext nbcpu`, then `%%cpuprofile`, `%threads` or `%%cputune`.
-In Python: `profile`, `mark`, `load`, `threads` and `tune`.
+In Python: `profile`, `mark`, `load`, `compare`, `threads` and `tune`.
 Every process of nbcpu imports this module, so it loads the rest only on first use.
 """
 
@@ -13,14 +13,28 @@ from typing import TYPE_CHECKING, Any
 from nbcpu.model.version import __version__
 
 if TYPE_CHECKING:
+    from nbcpu.api.comparing import compare
     from nbcpu.api.profiling import Profile, load, mark, profile
     from nbcpu.api.threads import Threads, threads
     from nbcpu.api.tuning import Tuning, tune
     from nbcpu.model.errors import NbcpuError
 
-__all__ = ["NbcpuError", "Profile", "Threads", "Tuning", "__version__", "load", "mark", "profile", "threads", "tune"]
+__all__ = [
+    "NbcpuError",
+    "Profile",
+    "Threads",
+    "Tuning",
+    "__version__",
+    "compare",
+    "load",
+    "mark",
+    "profile",
+    "threads",
+    "tune",
+]
 
 _MODULES = {
+    "api.comparing": ("compare",),
     "api.profiling": ("Profile", "load", "mark", "profile"),
     "api.threads": ("Threads", "threads"),
     "api.tuning": ("Tuning", "tune"),

@@ -16,7 +16,7 @@ from nbcpu.model.profile import Profile
 
 PathName = str | os.PathLike[str]
 
-SUFFIXES = (".nbcpu", ".html", ".json")
+SUFFIXES = (".nbcpu", ".html", ".json", ".folded")
 
 
 def check_writable(path: PathName, suffixes: Sequence[str] = SUFFIXES) -> Path:
@@ -27,7 +27,7 @@ def check_writable(path: PathName, suffixes: Sequence[str] = SUFFIXES) -> Path:
 
 
 def save_profile(record: Profile, path: PathName) -> Path:
-    """Writes the profile (.nbcpu), an offline page (.html) or a trace for Perfetto (.json)."""
+    """Writes the profile (.nbcpu), an offline page (.html), a trace for Perfetto (.json) or stacks (.folded)."""
     target = _with_suffix(path, SUFFIXES)
     write_atomically(target, _contents(record, target.suffix.lower()))
     return target
@@ -63,6 +63,10 @@ def _contents(record: Profile, suffix: str) -> bytes:
         from nbcpu.views.perfetto import trace
 
         return json.dumps(trace(record), separators=(",", ":")).encode()
+    if suffix == ".folded":
+        from nbcpu.views.folded import folded_stacks
+
+        return folded_stacks(record).encode()
     return pack(record)
 
 

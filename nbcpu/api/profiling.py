@@ -66,7 +66,7 @@ class Profile(Result[records.Profile]):
         return super().to_dict() | {"functions": to_plain(self.functions, public=True)}
 
     def save(self, path: PathName) -> Path:
-        """Write the profile (`.nbcpu`), an offline page (`.html`) or a trace for Perfetto (`.json`)."""
+        """Write the profile (`.nbcpu`), an offline page (`.html`), a Perfetto trace (`.json`) or stacks (`.folded`)."""
         return save_profile(self._record, path)
 
 

@@ -6,15 +6,15 @@ import dataclasses
 from typing import Any, Generic, TypeVar
 
 from nbcpu.model.codec import to_plain
+from nbcpu.model.comparison import Comparison
 from nbcpu.model.errors import BadValueError, NbcpuError
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Tuning
 
 _DRAWN_ONLY = ("timeline", "parts", "baseline_profile", "best_profile")
-_TABLES = ("threads", "cores", "lines", "functions", "pools", "findings", "trials")
 
-Record = TypeVar("Record", Profile, ThreadReport, Tuning)
+Record = TypeVar("Record", Profile, ThreadReport, Tuning, Comparison)
 
 
 class Result(Generic[Record]):
@@ -22,6 +22,8 @@ class Result(Generic[Record]):
 
     The rest of nbcpu reads `_record` freely: the underscore only keeps it out of the public surface.
     """
+
+    _tables: tuple[str, ...] = ("threads", "cores", "lines", "functions", "pools", "findings", "trials")
 
     def __init__(self, record: Record) -> None:
         self._record: Record = record
@@ -47,7 +49,7 @@ class Result(Generic[Record]):
 
     def to_frame(self, table: str) -> Any:
         """A pandas frame of `threads`, `cores`, `lines`, `functions`, `pools`, `findings` or `trials`."""
-        tables = [name for name in _TABLES if name in self._keys()]
+        tables = [name for name in self._tables if name in self._keys()]
         if table not in tables:
             raise BadValueError(f"a {type(self).__name__} has the tables {', '.join(tables)}, but not {table!r}")
         try:

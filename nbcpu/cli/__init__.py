@@ -63,6 +63,14 @@ _VERBS = {
         "FILE...",
         argparse.ONE_OR_MORE,
     ),
+    "compare": _Verb(
+        "Show what changed from one saved profile to another.",
+        "Times, settings, findings and functions, and which differences are within noise.\n"
+        "The exit status is 1 only under --fail-above, and 2 for bad input.",
+        ("before.nbcpu after.nbcpu -o changes.html", "main.nbcpu branch.nbcpu --fail-above 20%"),
+        "A B",
+        2,
+    ),
     "threads": _Verb(
         "Show the CPUs, limits and thread variables that a program started here gets.",
         "For the pools and threads of a running program, use nbcpu attach.",

@@ -46,15 +46,23 @@ _ONE_RUN = (*_CPUPROFILE, "nbcpu run")
 _SEARCH = ("%%cputune", "nbcpu tune")
 _OTHER_DASH = "[\u2010-\u2015\u2212\ufe58\ufe63\uff0d]"
 _CPUS = "0-3,8, all, physical or node:N"
-_FILES = "FILE.nbcpu (the profile), FILE.html (an offline page) or FILE.json (a trace for Perfetto)"
+_FILES = "FILE.nbcpu (the profile), FILE.html (an offline page), FILE.json (a Perfetto trace) or FILE.folded (stacks)"
 
 # A name appears once for each meaning that it has.
 FLAGS = (
     Flag("-o NAME", _MAGICS, "Keep the result in the variable NAME.", values.parse_identifier),
     Flag("-o FILE", ("nbcpu run", "nbcpu attach", "nbcpu show"), f"Save as {_FILES}."),
+    Flag("-o PAGE.html", ("nbcpu compare",), "Also save an offline page, with the flame graph of the changes."),
     Flag("-o FILE.json", ("nbcpu tune",), "Also write the result to this file."),
     Flag("--quiet", (*_MAGICS, "nbcpu tune"), "Show no progress and no report, only warnings and errors."),
-    Flag("--json", ("nbcpu show", "nbcpu threads"), "Print JSON instead of the report."),
+    Flag("--json", ("nbcpu show", "nbcpu compare", "nbcpu threads"), "Print JSON instead of the report."),
+    Flag("--against NAME", _CPUPROFILE, "Also compare with the profile in the variable or file NAME."),
+    Flag(
+        "--fail-above PERCENT",
+        ("nbcpu compare",),
+        "Exit with 1 if B's wall or CPU time is higher by more than this.",
+        values.parse_percentage,
+    ),
     Flag("--save FILE", _CPUPROFILE, f"Save as {_FILES}."),
     Flag(
         "--interval MS",

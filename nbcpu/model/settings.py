@@ -78,6 +78,14 @@ def parse_interval(milliseconds: object) -> float:
     return number / 1000
 
 
+def parse_percentage(text: str) -> float:
+    """As a fraction. Without its sign, 0.2 could mean a fifth or a five-hundredth, so it is refused."""
+    found = re.fullmatch(r"\+?([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*(%?)", text.strip())
+    if not found or (0 < float(found[1]) < 1 and not found[2]):
+        raise BadValueError(f"the limit must be a percentage, such as 20%, not {text!r}")
+    return float(found[1]) / 100
+
+
 def _parse_choice(value: object, choices: tuple[str, ...], what: str) -> str:
     choice = str(value).strip().lower()
     if choice not in choices:

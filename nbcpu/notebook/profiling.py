@@ -74,20 +74,26 @@ def _deliverer(call: Call, cell: UserCell) -> functools.partial[None]:
     """Checks the flags that depend on this machine, and returns what saves and shows the profile."""
     from nbcpu.api.files import check_writable
     from nbcpu.api.threads import resolve_affinity
+    from nbcpu.notebook.against import earlier_profile
 
     if affinity := call.flags.get("--affinity"):
         resolve_affinity(affinity)
     # Made absolute now, since the code may change directory.
     path = check_writable(call.flags.get("--save")) if "--save" in call.flags else None
-    return functools.partial(_deliver, call, cell, path)
+    return functools.partial(_deliver, call, cell, path, earlier_profile(call, cell))
 
 
-def _deliver(call: Call, cell: UserCell, path: Path | None, profile: Profile) -> None:
+def _deliver(call: Call, cell: UserCell, path: Path | None, earlier: Profile | None, profile: Profile) -> None:
     def save_and_show() -> None:
         if path:
             with call.warning_on_error("the profile was not saved"):
                 profile.save(path)
                 call.tell(f"saved the profile to {path}")
+        if earlier and not call.quiet:
+            with call.warning_on_error("the profiles could not be compared"):
+                from nbcpu.notebook.against import show_comparison
+
+                show_comparison(call, earlier, profile)
         if not call.quiet:
             with call.warning_on_error("the profile could not be drawn"):
                 from nbcpu.notebook.showing import show_profile

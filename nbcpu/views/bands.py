@@ -13,9 +13,9 @@ from nbcpu.model.machine import Cpu
 from nbcpu.model.profile import Mark, Profile
 from nbcpu.model.threads import Thread
 from nbcpu.model.timeline import CoreTrack, Series, ThreadTrack, Timeline
-from nbcpu.views.tables import owner_order, process_names
+from nbcpu.views.tables import owner_order, process_names, thread_labels
 from nbcpu.views.verdict import are_placed
-from nbcpu.views.words import clean, count, percent, seconds, share
+from nbcpu.views.words import clean, count, fit_apart, number, percent, seconds, share, shortened
 
 LABEL_PX = 13  # the height that a label needs
 _LABEL_LENGTH = 29
@@ -37,14 +37,14 @@ class Row:
     height: int
     first: Sequence[Series]  # a core's own load, or a thread's CPU time
     second: Sequence[Series] = ()  # other processes' load, or the thread's spin
-    members: int = 1
+    members: float = 1
 
 
 @dataclass(frozen=True)
 class Band:
     """One heat map."""
 
-    kind: str  # lines, marks, gpus, cores, threads or unsplit
+    kind: str  # lines, marks, hosts, gpus, cores, threads or unsplit
     rows: Sequence[Row]
     labels: Sequence[tuple[float, str]]  # pixels from the top
     rules: Sequence[int]  # where one group ends and the next begins
@@ -61,17 +61,18 @@ def _band(kind: str, rows: Sequence[Row]) -> Band:
         group = list(members)
         edges = list(itertools.accumulate((row.height for row in group), initial=top))
         thinnest = min(row.height for row in group)
-        if thinnest >= LABEL_PX or kind == "cores":
+        if thinnest >= LABEL_PX or kind in ("cores", "hosts"):
             every = 1 if thinnest >= LABEL_PX else 2 ** math.ceil(math.log2(2 * LABEL_PX / thinnest))
             wanted = [(edges[at] + group[at].height / 2, group[at].label) for at in range(0, len(group), every)]
         else:
             wanted = [((top + edges[-1]) / 2, name)]
         for middle, label in wanted:
             if not labels or middle - labels[-1][0] >= LABEL_PX - 1:
-                labels.append((middle, clean(label, _LABEL_LENGTH)))
+                labels.append((middle, clean(label, _LABEL_LENGTH if kind == "lines" else 200)))
         top = edges[-1]
         rules.append(top)
-    return Band(kind, rows, labels, rules[:-1])
+    texts = fit_apart((label for _, label in labels), lambda text: len(text) <= _LABEL_LENGTH)
+    return Band(kind, rows, [(middle, text) for (middle, _), text in zip(labels, texts, strict=True)], rules[:-1])
 
 
 def _row_height(rows: int) -> int:
@@ -121,6 +122,17 @@ def _covered(marks: list[Mark], timeline: Timeline) -> Series:
                 values[index] = max(values[index] + inside * step_s, step_s / 4)
         reached = max(reached, end)
     return Series(0, values)
+
+
+def hosts_band(hosts: Sequence[Profile], timelines: Sequence[Timeline]) -> Band:
+    """A row a host, as a share of its own allowed cores. The timelines have the same bins."""
+    height, rows = LABEL_PX if len(hosts) <= 32 else max(1, 448 // len(hosts)), []
+    for host, line in zip(hosts, timelines, strict=True):
+        name, capacity = clean(host.machine.host, 80), host.machine.capacity
+        detail = f"{name}: {number(host.summary.cores_used)} of {capacity:g} cores on average"
+        spin = [] if host.summary.spin_s is None else [line.spin]
+        rows.append(Row(name, detail, "", height, [line.work, line.spin, line.system], spin, capacity or 1))
+    return _band("hosts", rows)
 
 
 def gpus_band(profile: Profile, timeline: Timeline) -> Band:
@@ -186,16 +198,16 @@ def _threads_band(kind: str, profile: Profile, shown: list[ThreadTrack], timelin
     sizes = {key: math.ceil(len(tracks) / threads_a_row[key]) for key, tracks in pools.items()}
     processes = Counter(process for (process, _), size in sizes.items() for _ in range(size))
     is_shared = len(processes) > 1 or len({profile.threads[track.thread].pid for track in timeline.threads}) > 1
-    by_pool, rows = len(pools) <= _MOST_POOL_LABELS, []
+    by_pool, names, rows = len(pools) <= _MOST_POOL_LABELS, thread_labels(profile) if pools else [], []
     for (process, owner), tracks in pools.items():
-        prefix = f"{clean(process, 15)}, " if is_shared else ""
+        prefix = f"{shortened(process, 21)}, " if is_shared else ""
         group = f"{prefix}{owner} ({len(tracks)})" if by_pool else process
         sharing = sizes[process, owner] if by_pool else processes[process]
         height = max(_row_height(sum(sizes.values())), math.ceil(LABEL_PX / sharing))
         for first in range(0, len(tracks), threads_a_row[process, owner]):
             some = tracks[first : first + threads_a_row[process, owner]]
             threads = [profile.threads[track.thread] for track in some]
-            label = prefix + _thread_label(threads[0], alone=len(tracks) == 1)
+            label = prefix + names[some[0].thread]
             detail = f"{clean(process, 60)}, {clean(owner, 30)}: {_thread_detail(threads)}"
             busy, spin = [track.busy for track in some], [track.spin for track in some]
             rows.append(Row(label if len(some) == 1 else group, detail, group, height, busy, spin, len(some)))
@@ -225,12 +237,6 @@ def _thread_groups(profile: Profile, timeline: Timeline) -> dict[tuple[str, str]
         else:
             groups[count(len(cpu_s) - len(shown), "more process"), "all"].append(track)
     return groups
-
-
-def _thread_label(thread: Thread, alone: bool) -> str:
-    if thread.tid is None or thread.owner in ("python", "unknown"):
-        return thread.name
-    return thread.owner if alone else f"{thread.owner} {thread.tid}"
 
 
 def _thread_detail(threads: list[Thread]) -> str:

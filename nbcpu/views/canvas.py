@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from nbcpu.views.flames import FILLS
 from nbcpu.views.scene import COLOURS
 
 # Each colour has a run of shades in the palette, from white to itself. Ink comes first, so that text, which Pillow
@@ -15,19 +16,27 @@ from nbcpu.views.scene import COLOURS
 SHADES = 16
 _RUNS = {"ink": "#222222", **{name: light for name, (light, _) in COLOURS.items()}}
 _FIRST = {name: index * SHADES for index, name in enumerate(_RUNS)}
+# After them, each fill has a run from itself to ink, for the text that is written on it.
+_FILL_SHADES = 8
 
 
 def shade(colour: str, strength: float = 1.0) -> int:
     return _FIRST[colour] + round(strength * (SHADES - 1))
 
 
+def fill(name: str) -> int:
+    return len(_RUNS) * SHADES + list(FILLS).index(name) * _FILL_SHADES
+
+
 @functools.cache
 def _palette() -> list[int]:
+    runs = [("#ffffff", colour, SHADES) for colour in _RUNS.values()]
+    runs += [(light, "#111111", _FILL_SHADES) for light, _ in FILLS.values()]
     return [
-        round(255 + (channel - 255) * step / (SHADES - 1))
-        for colour in _RUNS.values()
-        for step in range(SHADES)
-        for channel in ImageColor.getrgb(colour)
+        round(start + (end - start) * step / (steps - 1))
+        for first, last, steps in runs
+        for step in range(steps)
+        for start, end in zip(ImageColor.getrgb(first), ImageColor.getrgb(last), strict=True)
     ]
 
 
@@ -36,7 +45,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(size)
 
 
-def _drawable(text: str) -> str:
+def drawable(text: str) -> str:
     """Pillow's own font has little beyond ASCII."""
     return text.replace("…", "..").encode("ascii", "replace").decode()
 
@@ -47,18 +56,19 @@ class Canvas:
         self.draw = ImageDraw.Draw(self.image)
 
     def text_width(self, text: str, size: int = 11) -> float:
-        return self.draw.textlength(_drawable(text), _font(size))
+        return self.draw.textlength(drawable(text), _font(size))
 
     def fitted(self, text: str, width: float) -> str:
-        while len(text) > 2 and self.text_width(text) > width:
-            text = text[:-2] + "…"
+        while len(text) > 2 and (needed := self.text_width(text)) > width:
+            text = text[: max(1, min(len(text) - 2, int(len(text) * width / needed)))] + "…"
         return text
 
-    def text(self, x: float, middle: float, text: str, align: float = 0.0, size: int = 11) -> float:
+    def text(self, x: float, middle: float, text: str, align: float = 0.0, size: int = 11, on: str = "") -> float:
         """Writes with `align` of the text's width left of x, and returns where it ends."""
         width = self.text_width(text, size)
         left = round(x - align * width)
-        self.draw.text((left, round(middle - 0.62 * size)), _drawable(text), shade("ink"), _font(size))
+        ink = fill(on) + _FILL_SHADES - 1 if on else shade("ink")
+        self.draw.text((left, round(middle - 0.62 * size)), drawable(text), ink, _font(size))
         return left + width
 
     def dashes(self, points: Sequence[tuple[float, float]], ink: int) -> None:

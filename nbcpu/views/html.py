@@ -6,15 +6,18 @@ Each public function returns a fragment, which brings its own style and takes it
 from __future__ import annotations
 
 import base64
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from nbcpu.model.comparison import Comparison, compare
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.views import layout, plots, png
 from nbcpu.views.comparisons import Runs, profiles_table, runs_of, runs_table, trials_table
+from nbcpu.views.differences import comparison_title
 from nbcpu.views.layout import Block, Record, Slot, layout_of
 from nbcpu.views.markup import (
     asset,
@@ -62,13 +65,36 @@ def static_bundle(record: Record, *, lead_with_threads: bool = False) -> dict[st
 
 def page(record: Record) -> str:
     """A whole document, which needs no server and no network."""
-    title = (record.title if isinstance(record, Profile) else "") or "CPU profile"
+    title, library = _title(record), "" if isinstance(record, Comparison) else plots.library_html()
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
         f"<title>{escape(clean(title, 80))} - nbcpu</title><style>{asset('page.css')}</style></head>\n"
-        f"<body>{plots.library_html()}{joined(*sections(record).values())}</body></html>\n"
+        f"<body>{library}{joined(*sections(record).values())}</body></html>\n"
     )
+
+
+def _title(record: Record) -> str:
+    if isinstance(record, Comparison):
+        return comparison_title(record)
+    if not isinstance(record, Profile):
+        return "Search for settings" if isinstance(record, Tuning) else "Threads"
+    if record.parts:
+        return f"{len(record.parts)} hosts: {_title(record.parts[0])}"
+    longest = max((line for line in record.lines if line.source.strip()), key=lambda line: line.wall_s, default=None)
+    named = f": {longest.source.strip()}" if longest else time.strftime(" of %F %T", time.localtime(record.started_at))
+    return record.title or record.kind.title() + named
+
+
+def comparison_html(
+    before: Profile, after: Profile, names: tuple[str, str] = ("before", "after"), *, interactive: bool = True
+) -> str:
+    """It needs nothing from its page, and keeps a picture where scripts do not run."""
+    return comparison_bundle(compare(before, after, names), interactive=interactive)["text/html"]
+
+
+def comparison_bundle(record: Comparison, *, interactive: bool) -> dict[str, str]:
+    return static_bundle(record) | ({"text/html": joined(*sections(record).values())} if interactive else {})
 
 
 def joined(*fragments: str) -> str:
@@ -139,19 +165,19 @@ class _Renderer:
                 return self._plots(record)
             case layout.Comparison(tuning):
                 return self._comparison(tuning)
-            case layout.Folded(title, [Table() as table], opened):  # the fold's title serves for both
-                return folded(title, grid(table), opened)
+            case layout.Folded(title, [Table() as table], opened, is_plotted):  # the fold's title serves for both
+                return folded(title, grid(table), opened or (is_plotted and self.still is not None))
             case layout.Folded(title, blocks, opened):
                 return folded(title, self.blocks(blocks), opened)
             case Table():
                 return titled(block.title, grid(block))
 
-    def _plots(self, record: Profile | Tuning) -> str:
+    def _plots(self, record: Profile | Tuning | Comparison) -> str:
         if self.still is not None:
             return picture(self.still, "Plots of the figures above") if self.still else ""
         if isinstance(record, Profile):
             return plots.profile_frame(record, self.inline)
-        return plots.tuning_frame(record, self.inline)
+        return plots.tuning_frame(record, self.inline) if isinstance(record, Tuning) else plots.comparison_frame(record)
 
     def _comparison(self, tuning: Tuning) -> str:
         if self.still is not None:

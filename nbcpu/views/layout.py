@@ -10,20 +10,23 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbcpu.model import comparison
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
-from nbcpu.views import tables, verdict
+from nbcpu.views import differences, tables, verdict
 from nbcpu.views.comparisons import trials_table
+from nbcpu.views.functions import functions_table
 from nbcpu.views.machine import report_facts, run_facts
 from nbcpu.views.recipe import recipe_blocks
 from nbcpu.views.tables import Table
 from nbcpu.views.verdict import Figure, Verdict
 from nbcpu.views.words import percent, settings_flags
 
-Record = Profile | ThreadReport | Tuning
+Record = Profile | ThreadReport | Tuning | comparison.Comparison
 
+_MOST_LISTED_HOSTS = 8
 _RERUN_WITH = {"cell": "%%cpuprofile {}", "command": "nbcpu run {} -- ..."}  # by the profile's kind
 
 
@@ -80,7 +83,7 @@ class Code:
 class Plots:
     """Interactive in a live view, a picture in a still one, and a bar for each core in text."""
 
-    record: Profile | Tuning
+    record: Profile | Tuning | comparison.Comparison
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Folded:
     title: str
     blocks: Sequence[Block]
     opened: bool = False
+    is_plotted: bool = False  # interactive plots show the same, so it is open only beside a still picture
 
 
 Block = Opening | Advice | Message | Notices | Facts | Code | Plots | Comparison | Folded | Table
@@ -107,6 +111,8 @@ def layout_of(record: Record, *, lead_with_threads: bool = False, compact: bool 
     """`compact` is for text, which is narrow and cannot fold: it leaves out what is seldom needed."""
     if isinstance(record, Profile):
         return _profile(record, lead_with_threads, compact)
+    if isinstance(record, comparison.Comparison):
+        return _comparison(record)
     return _tuning(record, compact) if isinstance(record, Tuning) else _threads(record, compact)
 
 
@@ -133,8 +139,11 @@ def _profile(profile: Profile, lead_with_threads: bool, compact: bool) -> Layout
             more += [pools, tables.libraries_table(profile), *machines]
         elif troubled or profile.kind != "cell":
             more += [tables.without(pools, ["set by"]), _busiest_libraries(profile)]
-        layout[Slot.PLOTS] = [tables.hosts_table(profile), Plots(profile)]
+        hosts = tables.hosts_table(profile)
+        has_many = len(profile.parts) > _MOST_LISTED_HOSTS
+        layout[Slot.PLOTS] = [Plots(profile), Folded("Hosts", [hosts])] if has_many else [hosts, Plots(profile)]
         layout[Slot.DETAILS] = [
+            Folded("Functions", [functions_table(profile)], is_plotted=True),
             Folded("Lines", [tables.lines_table(profile)] if profile.lines else [], opened=troubled),
             Folded("Threads, pools, libraries and machine", more),
         ]
@@ -152,6 +161,18 @@ def _busiest_libraries(profile: Profile) -> Message:
     busiest = sorted(profile.libraries, key=lambda library: -library.work_s)[:5]
     shares = [f"{each.name} {percent(each.work_s / work_s)}" for each in busiest if each.work_s >= 0.01 * work_s > 0]
     return Message([f"Work by library: {', '.join(shares)}", tables.libraries_coverage(profile)] if shares else [])
+
+
+def _comparison(record: comparison.Comparison) -> Layout:
+    figures, title = differences.comparison_figures(record), differences.comparison_title(record)
+    return {
+        Slot.OPENING: [
+            Opening(differences.comparison_verdict(record), figures, title, differences.NOISE_NOTE),
+            Notices(record.summary.notices, prominent=True),
+        ],
+        Slot.FINDINGS: [differences.findings_table(record), differences.settings_table(record)],
+        Slot.DETAILS: [differences.changed_functions_table(record), Plots(record)],
+    }
 
 
 def _threads(report: ThreadReport, compact: bool) -> Layout:

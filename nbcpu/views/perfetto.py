@@ -11,7 +11,7 @@ from nbcpu.model.merge import start_offsets
 from nbcpu.model.profile import Mark, Profile
 from nbcpu.model.timeline import Series, ThreadTrack, Timeline
 from nbcpu.views.bands import line_sources
-from nbcpu.views.tables import process_names
+from nbcpu.views.tables import process_names, thread_labels
 from nbcpu.views.verdict import are_placed, hosts_of, profile_verdict
 from nbcpu.views.words import clean
 
@@ -36,7 +36,7 @@ class _HostTrace:
     def __init__(self, profile: Profile, base: int, offset_s: float, prefix: str) -> None:
         self.profile, self.base, self.offset_s, self.prefix = profile, base, offset_s, prefix
         self.own_ids = itertools.count(base + _OWN_IDS)
-        self.overview = next(self.own_ids)
+        self.overview, self.labels = next(self.own_ids), thread_labels(profile)
         self.spin = "spin" if profile.summary.spin_method == "measured" else "spin (estimated)"
 
     def events(self) -> Iterator[Event]:
@@ -116,7 +116,7 @@ class _HostTrace:
         pid = self.base + thread.pid
         tid = next(self.own_ids) if thread.tid is None or self.base + thread.tid in seen else self.base + thread.tid
         seen.add(tid)
-        yield _name("thread", pid, tid, f"{thread.owner}: {thread.name}")
+        yield _name("thread", pid, tid, self.labels[track.thread])
         busy, spin = track.busy.dense(timeline.length), track.spin.dense(timeline.length)
         working = "work" if thread.has_known_spin else "busy"
         states = (

@@ -16,17 +16,22 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from nbcpu.model.comparison import Comparison
+from nbcpu.model.merge import start_offsets
 from nbcpu.model.profile import Profile
 from nbcpu.model.tuning import Tuning
 from nbcpu.views import png
 from nbcpu.views.bands import Band, line_sources
 from nbcpu.views.charts import charts_of
+from nbcpu.views.flames import FILLS, flames_of, payload_of
 from nbcpu.views.markup import asset, escape, picture
-from nbcpu.views.scene import COLOURS, GAMMA, Scene, scenes_of
+from nbcpu.views.scene import COLOURS, GAMMA, MOST_STACKED_HOSTS, Scene, rebinned, scene_of, scenes_of
 from nbcpu.views.words import clean
 
 _MOST_COLUMNS = 2048
 _MOST_PAYLOAD_BYTES = 1_200_000  # with BokehJS and the picture, a page stays under 2 MB
+_MOST_CELLS = 700_000  # in the heat maps of hosts that open on request: even pure noise then nearly fits
+_MOST_OPENING_HOSTS = 128
 _MOST_MARKS = 2000  # that tooltips can name
 _CHARACTERS = [ord("(") + min(percent, 100) // 2 for percent in range(256)]  # in steps of 2%
 
@@ -35,23 +40,26 @@ Payload = dict[str, Any]
 
 def library_html() -> str:
     """BokehJS and our script, hidden, for the frames of a page to share."""
-    name, packed = _library()
-    return f'<div hidden data-nbcpu-library="{name}" data-packed="{packed}"></div>'
+    return _holder(*_library())
 
 
 def profile_frame(record: Profile, inline: bool = False) -> str:
     """Empty where there is nothing to draw. Unless `inline`, the page must hold `library_html()`."""
-    scenes = scenes_of(record)
-    if not scenes:
+    scenes, flames = scenes_of(record), flames_of(record)
+    if not scenes and not flames:
         return ""
-    columns = _MOST_COLUMNS
+    payload: Payload = {"flames": flames and payload_of(flames)}
+    hosts = _opening_hosts(record) if scenes and len(record.parts) > MOST_STACKED_HOSTS else []
+    rows = sum(len(band.rows) for _, scene in hosts if scene for band in scene.below)
+    columns, host_columns = _MOST_COLUMNS, min(_MOST_COLUMNS // 4, _MOST_CELLS // max(rows, 1))
     while True:
-        packed = _packed_payload({"scenes": [_scene(scene, columns) for scene in scenes]})
+        payload["scenes"] = [_scene(scene, columns) for scene in scenes] or None
+        payload["hosts"] = [(name, scene and _scene(scene, host_columns, coarse=True)) for name, scene in hosts]
+        packed = _packed_payload(payload)
         if len(packed) <= _MOST_PAYLOAD_BYTES or columns <= 128:
             break
-        columns //= 2
-    height = sum(map(png.scene_height, scenes))
-    return _frame("CPU use over time", packed, png.scenes_png(scenes), height, inline)
+        columns, host_columns = columns // 2, max(host_columns // 2, 1)
+    return _frame("CPU use over time", packed, png.scenes_png(scenes, flames), inline)
 
 
 def tuning_frame(record: Tuning, inline: bool = False) -> str:
@@ -59,19 +67,44 @@ def tuning_frame(record: Tuning, inline: bool = False) -> str:
     if not charts:
         return ""
     packed = _packed_payload({"charts": [dataclasses.asdict(chart) for chart in charts]})
-    height = max(map(png.chart_height, charts))
-    return _frame("Wall time and CPU time of each trial", packed, png.png_of(record), height, inline)
+    return _frame("Wall time and CPU time of each trial", packed, png.png_of(record), inline)
+
+
+def comparison_frame(record: Comparison) -> str:
+    """It needs nothing from its page. Its picture is outside it, so that an untrusted notebook shows that too."""
+    if not (flames := flames_of(record)):
+        return ""
+    title, packed = "Calls, coloured by their change", _packed_payload({"flames": payload_of(flames)})
+    name, scripts = _library(with_bokeh=False)
+    frame = _iframe(title, name, packed, _holder(name, scripts), 0)
+    return f'<div class="nbcpu-stand-in">{picture(png.scenes_png([], flames), title)}</div>{frame}'
+
+
+def _opening_hosts(record: Profile) -> list[tuple[str, Scene | None]]:
+    """Each host's name, and its own plots if it is among the busiest."""
+    least_s = sorted(host.summary.cpu_s or 0 for host in record.parts)[-_MOST_OPENING_HOSTS:][0]
+    return [
+        (clean(host.machine.host, 80), scene_of(host, offset_s, True) if (host.summary.cpu_s or 0) >= least_s else None)
+        for host, offset_s in zip(record.parts, start_offsets(record.parts), strict=True)
+    ]
+
+
+def _holder(name: str, packed: str) -> str:
+    return f'<div hidden data-nbcpu-library="{name}" data-packed="{packed}"></div>'
 
 
 @functools.cache
-def _library() -> tuple[str, str]:
+def _library(with_bokeh: bool = True) -> tuple[str, str]:
     """A name for this version, and the packed scripts. Without BokehJS a frame keeps its picture."""
-    spec = importlib.util.find_spec("bokeh")
-    bundle = Path(spec.origin).parent / "server/static/js/bokeh.min.js" if spec and spec.origin else None
-    if bundle is None or not bundle.is_file():
-        return "missing", ""
-    ours = "".join(map(asset, ("plots.js", "profile.js", "search.js")))
-    scripts = bundle.read_bytes() + f"\n;window.nbcpu = (() => {{\n{ours}\nreturn {{show}}}})()".encode()
+    bokeh, names = b"", ["common.js", "flame.js"]
+    if with_bokeh:
+        spec = importlib.util.find_spec("bokeh")
+        bundle = Path(spec.origin).parent / "server/static/js/bokeh.min.js" if spec and spec.origin else None
+        if bundle is None or not bundle.is_file():
+            return "missing", ""
+        bokeh, names = bundle.read_bytes(), [*names, "plots.js", "profile.js", "search.js"]
+    ours = f"const STYLE = {json.dumps(asset('drawn.css'))}\n{''.join(map(asset, names))}"
+    scripts = bokeh + f"\n;window.nbcpu = (() => {{\n{ours}\nreturn {{show}}}})()".encode()
     return f"{zlib.crc32(scripts):08x}", _pack(scripts)
 
 
@@ -82,30 +115,39 @@ def _pack(data: bytes) -> str:
 def _packed_payload(payload: Payload) -> str:
     """In base64, no text of the user's can end a tag or a string."""
     sizes = {"heading": png.HEADING_PX, "total": png.TOTAL_PX, "axis": png.AXIS_PX, "gamma": GAMMA}
-    return _pack(json.dumps({**payload, "colours": COLOURS, "sizes": sizes}, separators=(",", ":")).encode())
+    return _pack(json.dumps({**payload, "colours": COLOURS | FILLS, "sizes": sizes}, separators=(",", ":")).encode())
 
 
-def _frame(title: str, packed: str, still: bytes, height: int, inline: bool) -> str:
+def _frame(title: str, packed: str, still: bytes, inline: bool) -> str:
+    content = picture(still, title) + (library_html() if inline else "")
+    return _iframe(title, _library()[0], packed, content, png.height_of(still))
+
+
+def _iframe(title: str, library: str, packed: str, content: str, height: int) -> str:
+    """Once it has drawn, a frame sets its own height."""
     document = (
         f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title><style>{asset("frame.css")}</style>'
-        f'<body data-library="{_library()[0]}" data-payload="{packed}">{picture(still, title)}'
-        f"{library_html() if inline else ''}<script>{asset('frame.js')}</script>"
+        f'<body data-library="{library}" data-payload="{packed}">{content}<script>{asset("frame.js")}</script>'
     )
     source = html.escape(document, quote=False).replace('"', "&quot;")
     style = f"display:block;width:100%;max-width:1100px;height:{height}px;border:0"
     return f'<iframe title="{escape(title)}" style="{style}" srcdoc="{source}"></iframe>'
 
 
-def _scene(scene: Scene, columns: int) -> Payload:
-    profile, timeline, stack = scene.profile, scene.timeline, scene.stack()
-    ceiling, merged = scene.ceiling(stack), timeline.step_s > 1.5 * profile.interval_s
+def _scene(scene: Scene, columns: int, coarse: bool = False) -> Payload:
+    """With `coarse`, the totals too have at most `columns` bins."""
+    profile, totals = scene.profile, scene
+    if coarse and scene.timeline.length > columns:
+        totals = dataclasses.replace(scene, timeline=rebinned(profile, 0.0, scene.end_s - scene.offset_s, columns))
+    timeline, stack = totals.timeline, totals.stack()
+    ceiling, merged = scene.ceiling(stack), timeline.step_s > 1.5 * profile.interval_s and timeline.peak.values
     return {
         "host": scene.host,
         "offset": scene.offset_s,
         "end": scene.end_s,
         "step": timeline.step_s,
         "tail": scene.tail_start_s,
-        "capacity": profile.machine.capacity,
+        "capacity": scene.capacity,
         "ceiling": ceiling,
         "levels": scene.levels(ceiling),
         "heading": scene.heading("total"),

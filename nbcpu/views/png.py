@@ -6,17 +6,22 @@ import itertools
 
 from PIL import Image, ImageChops
 
+from nbcpu.model.comparison import Comparison
 from nbcpu.model.profile import Profile
 from nbcpu.model.tuning import Tuning
 from nbcpu.views.bands import Band
-from nbcpu.views.canvas import Canvas, shade
+from nbcpu.views.canvas import Canvas, drawable, shade
 from nbcpu.views.charts import Chart, charts_of, round_steps
+from nbcpu.views.flame_png import FlamePainter
+from nbcpu.views.flames import Flames, flames_of
 from nbcpu.views.scene import GAMMA, STACKED, Scene, scenes_of
+from nbcpu.views.words import fit_apart
 
 WIDTH = 900
 HEADING_PX, TOTAL_PX, AXIS_PX = 24, 110, 26
 _LEFT, _RIGHT = 170, WIDTH - 14
 _BYTES_A_HOST = 28_000  # a notebook holds each picture twice, in base64: five results stay under 500 KB
+_BYTES_OF_FLAMES = 12_000
 # Columns and shades, tried in turn until the picture is small enough.
 _RESOLUTIONS = ((_RIGHT - _LEFT, 15), (360, 4), (180, 4), (120, 4), (60, 4), (30, 3))
 _RULE, _TAIL = shade("ink", 0.27), shade("ink", 0.07)
@@ -27,22 +32,33 @@ def scene_height(scene: Scene) -> int:
     return HEADING_PX * bool(scene.host) + bands + HEADING_PX + TOTAL_PX + AXIS_PX
 
 
-def png_of(record: Profile | Tuning) -> bytes:
+def png_of(record: Profile | Tuning | Comparison) -> bytes:
     """Empty where there is nothing to draw."""
-    return scenes_png(scenes_of(record)) if isinstance(record, Profile) else _charts_png(charts_of(record))
+    if isinstance(record, Tuning):
+        return _charts_png(charts_of(record))
+    return scenes_png(scenes_of(record) if isinstance(record, Profile) else [], flames_of(record))
 
 
-def scenes_png(scenes: list[Scene]) -> bytes:
-    if not scenes:
+def height_of(png: bytes) -> int:
+    return int.from_bytes(png[20:24], "big")
+
+
+def scenes_png(scenes: list[Scene], flames: Flames | None) -> bytes:
+    if not scenes and not flames:
         return b""
-    canvas = Canvas(WIDTH, sum(map(scene_height, scenes)))
+    height, below = sum(map(scene_height, scenes)), flames and FlamePainter(flames, WIDTH)
+    canvas = Canvas(WIDTH, height + (below.height if below else 0))
+    if below:
+        below.paint(canvas, height)
+    if not scenes:
+        return canvas.png()
     end_s = max(scene.end_s for scene in scenes)
     tops = itertools.accumulate(map(scene_height, scenes), initial=0)
     painters = [_ScenePainter(canvas, scene, top, end_s) for scene, top in zip(scenes, tops, strict=False)]
     for columns, shades in _RESOLUTIONS:
         for painter in painters:
             painter.paint_plots(columns, shades)
-        if len(png := canvas.png()) <= _BYTES_A_HOST * len(scenes):
+        if len(png := canvas.png()) <= _BYTES_A_HOST * len(scenes) + _BYTES_OF_FLAMES * bool(flames):
             break
     return png
 
@@ -70,7 +86,7 @@ class _ScenePainter:
         title, legend = self.scene.heading(kind)
         end = self.canvas.text(_LEFT, self.y + 14, title, size=12)
         entries = [(colour, "square", label) for colour, label in legend if kind not in ("lines", "marks")]
-        if kind == "total" and self.ceiling > self.scene.profile.machine.capacity:
+        if kind == "total" and self.ceiling > self.scene.capacity:
             entries.append(("line", "dash", "allowed"))
         self.canvas.legend(end + 18, self.y + 14, entries)
         if kind == "total" and self.scene.tail_start_s is not None:
@@ -80,8 +96,10 @@ class _ScenePainter:
 
     def _label_band(self, band: Band) -> tuple[Band, int, tuple[Image.Image, Image.Image]]:
         top = self._heading(band.kind, band.height)
-        for middle, label in band.labels:
-            self.canvas.text(_LEFT - 6, top + middle, self.canvas.fitted(label, _LEFT - 8), align=1)
+        labels = (drawable(label) for _, label in band.labels)
+        fitted = fit_apart(labels, lambda text: self.canvas.text_width(text) <= _LEFT - 8)
+        for (middle, _), label in zip(band.labels, fitted, strict=True):
+            self.canvas.text(_LEFT - 6, top + middle, label, align=1)
         return band, top, self.scene.layers(band, self.right - self.left)
 
     def _label_total(self) -> int:
@@ -125,7 +143,7 @@ class _ScenePainter:
             for colour, (low, high) in zip(STACKED, itertools.pairwise(levels), strict=True):
                 if high < low and left < right:
                     self.canvas.draw.rectangle((left, high, right - 1, low - 1), shade(colour))
-        if 0 < (capacity := self.scene.profile.machine.capacity) < self.ceiling:
+        if 0 < (capacity := self.scene.capacity) < self.ceiling:
             y = bottom - round(TOTAL_PX * capacity / self.ceiling)
             self.canvas.dashes([(x, y) for x in range(_LEFT, _RIGHT, 4)], shade("line"))
         self._frame(self.total_top, TOTAL_PX)

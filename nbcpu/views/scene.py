@@ -6,15 +6,16 @@ Pillow does the arithmetic on heat maps, because importing NumPy would start Ope
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image, ImageChops, ImageFilter
 
 from nbcpu.model.merge import start_offsets
-from nbcpu.model.profile import Profile
+from nbcpu.model.profile import Mark, Profile
 from nbcpu.model.timeline import Series, Timeline
 from nbcpu.views import bands
 from nbcpu.views.bands import Band
@@ -27,6 +28,8 @@ from nbcpu.views.words import clean
 _SMOOTH_SAMPLED_S = 0.01
 _SMOOTH_S = 0.02
 _SMOOTH_OTHERS_S = 0.06
+MOST_STACKED_HOSTS = 3  # with more, a row for each host comes first
+_OVERVIEW_BINS = 512
 _VISIBLE_S = 0.005  # a layer with less is left out of the legend
 
 # Okabe and Ito's and Tol's colours, which colour-blind eyes tell apart: (on a light page, on a dark one).
@@ -49,7 +52,7 @@ Legend = list[tuple[str, str]]  # a colour's name, and what it stands for
 
 @dataclass(frozen=True)
 class Scene:
-    """The plots of one host."""
+    """The plots of one host, or the overview of many."""
 
     profile: Profile
     timeline: Timeline
@@ -61,6 +64,10 @@ class Scene:
     @property
     def end_s(self) -> float:
         return self.offset_s + self.timeline.length * self.timeline.step_s
+
+    @property
+    def capacity(self) -> float:
+        return sum(host.machine.capacity for host in hosts_of(self.profile))
 
     @property
     def tail_start_s(self) -> float | None:
@@ -80,7 +87,8 @@ class Scene:
             _rates(series, line, self.window_s) for series in (line.work, line.spin, line.system, unsplit)
         )
         work = [max(cores - part, 0.0) for cores, part in zip(work, unknown, strict=True)]
-        return _capped([work, spin, system, unknown], max(1, len(self.profile.machine.cpus)))
+        cpus = sum(len(host.machine.cpus) for host in hosts_of(self.profile))
+        return _capped([work, spin, system, unknown], max(1, cpus))
 
     @property
     def _has_split(self) -> bool:
@@ -89,12 +97,12 @@ class Scene:
 
     def ceiling(self, stack: list[list[float]]) -> float:
         """The top of the plot of totals: the allowed cores, unless that would flatten a small load."""
-        highest, capacity = max(1.0, *map(sum, zip(*stack, strict=True))), self.profile.machine.capacity
+        highest, capacity = max(1.0, *map(sum, zip(*stack, strict=True))), self.capacity
         return 1.08 * (max(highest, capacity) if capacity <= 4 * highest else highest)
 
     def levels(self, ceiling: float) -> list[tuple[float, str]]:
         """The ticks of the plot of totals: round numbers of cores, and the allowed number."""
-        capacity = self.profile.machine.capacity
+        capacity = self.capacity
         others = [cores for cores in round_steps(ceiling, 4)[1:] if abs(cores - capacity) > ceiling / 8]
         return [(cores, f"{cores:g}") for cores in sorted([*others, capacity]) if cores < ceiling]
 
@@ -109,6 +117,7 @@ class Scene:
             "lines": ("Lines", [("line", "running")]),
             "marks": ("Marks", [("line", "marked")]),
             "total": ("Cores in use", [("work", "work")] * split + [*spin, ("system", "system"), *unknown]),
+            "hosts": ("Each host", [("own", "busy"), *spin]),
             "gpus": ("GPU", [("gpu", "busy")]),
             "cores": (
                 "Each core" + " (estimated)" * (profile.capabilities.cores == "estimated"),
@@ -128,41 +137,81 @@ class Scene:
         window_s = _SMOOTH_OTHERS_S if band.kind == "cores" else self.window_s
         second = self._percent([(row.second, row.members) for row in band.rows], columns, window_s)
         first, second = (ImageChops.darker(layer, ImageChops.constant(layer, 100)) for layer in (first, second))
-        if band.kind == "threads":
+        if band.kind in ("threads", "hosts"):
             return ImageChops.subtract(first, second), second
         return first, ImageChops.darker(second, ImageChops.subtract(ImageChops.constant(first, 100), first))
 
-    def _percent(self, rows: list[tuple[Sequence[Series], int]], columns: int, window_s: float) -> Image.Image:
+    def _percent(self, rows: list[tuple[Sequence[Series], float]], columns: int, window_s: float) -> Image.Image:
         length, step_s = self.timeline.length, self.timeline.step_s
-        size = (min(columns, length), 1)
-        image = Image.new("L", (size[0], len(rows)))
-        for index, (series, members) in enumerate(rows):
-            if any(each.values for each in series):
-                row = Image.frombytes("F", (length, 1), _sum(series, length).tobytes())
-                scale = 100 / step_s / members
-                image.paste(_scaled(row.resize(size, Image.Resampling.BOX), scale), (0, index))
+        size = (min(columns, length), len(rows))
+        sums = Image.frombytes("F", (length, len(rows)), b"".join(_sum(series, length) for series, _ in rows))
+        sums, image, top = sums.resize(size, Image.Resampling.BOX), Image.new("L", size), 0
+        for members, alike in itertools.groupby(members for _, members in rows):
+            box = (0, top, size[0], top := top + len(list(alike)))
+            image.paste(_scaled(sums.crop(box), 100 / step_s / members), box)
         radius = (window_s * size[0] / (length * step_s) - 1) / 2
         return image.filter(ImageFilter.BoxBlur((min(radius, size[0]), 0))) if radius > 0 else image
 
 
 def scenes_of(profile: Profile) -> list[Scene]:
+    """What shows first: each host, or the overview of many."""
+    if len(profile.parts) > MOST_STACKED_HOSTS:
+        return _overview(profile)
     hosts = hosts_of(profile)
-    return [
-        Scene(
-            host,
-            timeline,
-            clean(host.machine.host, 80) if profile.parts else "",
-            offset_s,
-            [band for make in (bands.lines_band, bands.marks_band) if (band := make(host, timeline)).rows],
-            [
-                band
-                for make in (bands.gpus_band, bands.cores_band, bands.threads_band, bands.unsplit_band)
-                if (band := make(host, timeline)).rows
-            ],
-        )
-        for host, offset_s in zip(hosts, start_offsets(hosts), strict=True)
-        if (timeline := host.timeline) and timeline.length and not is_brief(host)
-    ]
+    scenes = map(scene_of, hosts, start_offsets(hosts), itertools.repeat(bool(profile.parts)))
+    return [scene for scene in scenes if scene]
+
+
+def scene_of(host: Profile, offset_s: float, named: bool) -> Scene | None:
+    timeline = host.timeline
+    if not timeline or not timeline.length or is_brief(host):
+        return None
+    below = (bands.gpus_band, bands.cores_band, bands.threads_band, bands.unsplit_band)
+    name = clean(host.machine.host, 80) if named else ""
+    drawn = [band for make in below if (band := make(host, timeline)).rows]
+    return Scene(host, timeline, name, offset_s, _above(host, timeline), drawn)
+
+
+def _above(profile: Profile, timeline: Timeline) -> list[Band]:
+    return [band for make in (bands.lines_band, bands.marks_band) if (band := make(profile, timeline)).rows]
+
+
+def _overview(profile: Profile) -> list[Scene]:
+    """The totals of all hosts, under the lines and marks of the one that ran the cell."""
+    hosts, offsets = profile.parts, start_offsets(profile.parts)
+    spans = [(start_s, line) for host, start_s in zip(hosts, offsets, strict=True) if (line := host.timeline)]
+    end_s = max((start_s + line.length * line.step_s for start_s, line in spans), default=0.0)
+    if not end_s or is_brief(profile):
+        return []
+    length = min(_OVERVIEW_BINS, math.ceil(end_s / min(line.step_s for _, line in spans)))
+    lines = [rebinned(host, start_s, end_s, length) for host, start_s in zip(hosts, offsets, strict=True)]
+    first = max(range(len(hosts)), key=lambda at: bool(hosts[at].lines))
+    layers = zip(*((line.work, line.spin, line.system, line.unsplit) for line in lines), strict=True)
+    work, spin, system, unsplit = (Series(0, _sum(layer, length)) for layer in layers)
+    timeline = replace(lines[first], work=work, spin=spin, system=system, unsplit=unsplit)
+    marks = (Mark(m.label, m.start_s + offsets[first], m.end_s + offsets[first]) for m in hosts[first].marks)
+    profile = replace(profile, lines=hosts[first].lines, marks=tuple(marks))
+    return [Scene(profile, timeline, "", 0.0, _above(profile, timeline), [bands.hosts_band(hosts, lines)])]
+
+
+def rebinned(host: Profile, offset_s: float, end_s: float, length: int) -> Timeline:
+    """The host's totals and lines in `length` bins from 0 to `end_s`, of an axis on which it starts at `offset_s`."""
+    step_s, none = end_s / length, Series()
+    line = host.timeline or Timeline(step_s, 0, none, none, none, none, none)
+    edges = [min(max((at * step_s - offset_s) / line.step_s, 0), line.length) for at in range(length + 1)]
+    steps = [(int(edge), edge % 1) for edge in edges]
+
+    def spread(series: Series) -> Series:
+        values = series.dense(line.length + 1)
+        sums = list(itertools.accumulate(values, initial=0.0))
+        until = [sums[whole] + part * values[whole] for whole, part in steps]
+        return Series(0, array("f", map(operator.sub, until[1:], until)))
+
+    running = line.line.dense(line.length + 1)
+    sampled = (running[int((start + end) / 2)] if end > start else 0 for start, end in itertools.pairwise(edges))
+    work, spin, system, unsplit = map(spread, (line.work, line.spin, line.system, line.unsplit))
+    unsplit = unsplit if any(thread.spin_s is not None for thread in host.threads) else work
+    return Timeline(step_s, length, work, spin, system, none, Series(0, array("f", sampled)), unsplit=unsplit)
 
 
 def _scaled(row: Image.Image, scale: float) -> Image.Image:

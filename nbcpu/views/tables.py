@@ -9,9 +9,9 @@ from pathlib import PureWindowsPath
 
 from nbcpu.model.cpus import format_cpus
 from nbcpu.model.profile import Profile
-from nbcpu.model.threads import Pool, Process, Thread
+from nbcpu.model.threads import Pool, Process, Thread, is_pool
 from nbcpu.views.verdict import hosts_of, is_estimated
-from nbcpu.views.words import UNKNOWN, about, count, known, number, percent, seconds, share
+from nbcpu.views.words import UNKNOWN, about, count, fit_apart, known, number, percent, seconds, share
 
 _MOST_ROWS = 24  # the rest is in to_dict() and to_frame()
 _NEARLY_ALL = 0.9
@@ -47,6 +47,31 @@ def process_names(processes: Sequence[Process]) -> dict[tuple[str, int], str]:
     """A name for each host and pid, which tells it from the others."""
     uses = Counter((process.host, process.name) for process in processes)
     return {(p.host, p.pid): p.name if uses[p.host, p.name] == 1 else f"{p.name} {p.pid}" for p in processes}
+
+
+def thread_labels(host: Profile) -> list[str]:
+    """A name for each thread, which tells it from the others of its process."""
+    names = [t.name if t.tid is None or t.owner in ("python", "unknown") else t.owner for t in host.threads]
+    members = defaultdict(list)
+    for index, thread in enumerate(host.threads):
+        members[thread.pid].append(index)
+    for indices in members.values():
+        uses = Counter(names[at] for at in indices)
+        ids = (host.threads[at].tid if uses[names[at]] > 1 or not names[at] else None for at in indices)
+        labels = (names[at] if tid is None else f"{names[at]} {tid}" for at, tid in zip(indices, ids, strict=True))
+        for at, label in zip(indices, fit_apart(labels), strict=True):  # Linux uses an id again
+            names[at] = label
+    return names
+
+
+def thread_groups(host: Profile) -> list[tuple[str, str]]:
+    """For each thread, the name of its process and its own, or that of its pool, whose workers all do the same."""
+    processes = {pid: name for (_, pid), name in process_names(host.processes).items()}
+    pooled = [t.tid is not None and t.owner != "unknown" and is_pool(t.owner) for t in host.threads]
+    return [
+        (processes.get(thread.pid, f"pid {thread.pid}"), f"{thread.owner} workers" if in_pool else label)
+        for thread, label, in_pool in zip(host.threads, thread_labels(host), pooled, strict=True)
+    ]
 
 
 def _process_labels(profile: Profile) -> dict[tuple[str, int], str]:
@@ -100,7 +125,11 @@ def hosts_table(profile: Profile) -> Table:
         ]
         for part in profile.parts
     ]
-    return Table("Hosts", ["host", "wall", "CPU", "cores used", "spin", "command"], "tnnnnc", rows)
+    summaries = [part.summary for part in profile.parts]
+    order = [
+        [None, each.wall_s, each.cpu_s, each.cores_used, share(each.spin_s, each.cpu_s), None] for each in summaries
+    ]
+    return Table("Hosts", ["host", "wall", "CPU", "cores used", "spin", "command"], "tnnnnc", rows, order=order)
 
 
 def _most_common(words: Iterable[str], most: int) -> str:

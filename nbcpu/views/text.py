@@ -19,6 +19,7 @@ from nbcpu.views.words import UNKNOWN, clean, finding_name, percent, share
 
 _MOST_LONG_BARS = 32  # with more cores, each gets one character
 _CORES_A_LINE = 32
+_MOST_HOSTS = 8  # whose cores are shown
 
 
 def plain_text(record: Record, *, color: bool = False, width: int = 100, lead_with_threads: bool = False) -> str:
@@ -49,8 +50,8 @@ def _lines(out: Terminal, block: Block) -> list[str]:
         case layout.Code(title, code):
             return [out.paint(title, "bold"), *(f"  {clean(line)}".rstrip() for line in code.split("\n"))]
         case layout.Plots(record):
-            if not isinstance(record, Profile):
-                return []  # the table of trials has the same figures
+            if not isinstance(record, Profile) or len(record.parts) > _MOST_HOSTS:
+                return []  # a table has the same figures
             return _spaced(_cores(out, host, named=bool(record.parts)) for host in hosts_of(record))
         case layout.Comparison(tuning):
             return out.table(profiles_table(tuning)) if tuning.improved else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import shlex
+from collections.abc import Callable, Iterable
 
 from nbcpu.model.findings import Finding
 from nbcpu.model.settings import Settings
@@ -17,6 +18,30 @@ def clean(text: str, most: int | None = None) -> str:
     if not text.isprintable():
         text = "".join(map(_printable, text))
     return text if most is None or len(text) <= most else text[: most - 1] + "…"
+
+
+def shortened(text: str, most: int) -> str:
+    """As `clean`, but the middle goes: names that are alike differ at the end."""
+    text, end = clean(text), int(0.4 * most)
+    return text if len(text) <= most else f"{text[: most - end - 1]}…{text[-end:]}"
+
+
+def fit_apart(labels: Iterable[str], fits: Callable[[str], bool] | None = None) -> list[str]:
+    """The labels, shortened until they fit, and numbered where two would then read the same."""
+    fitted: dict[str, None] = {}
+    uses: dict[str, int] = {}
+    for label in labels:
+        while True:
+            uses[label] = uses.get(label, 0) + 1
+            text = whole = label if uses[label] == 1 else f"{label} #{uses[label]}"
+            for most in range(min(len(whole), 100) - 1, 11, -1):
+                if fits is None or fits(text):
+                    break
+                text = shortened(whole, most)
+            if text not in fitted:
+                break
+        fitted[text] = None
+    return list(fitted)
 
 
 def clean_lines(text: str) -> str:

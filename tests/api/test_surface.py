@@ -18,11 +18,12 @@ from nbcpu.model.threads import Ignored
 from nbcpu.model.tuning import JobRecipe, Recipe
 from tests import built
 
-NAMES = "NbcpuError Profile Threads Tuning __version__ load mark profile threads tune"
+NAMES = "NbcpuError Profile Threads Tuning __version__ compare load mark profile threads tune"
 SIGNATURES = {
     "profile": "(interval_ms=10)",
     "mark": "(label)",
     "load": "(path)",
+    "compare": "(before, after)",
     "threads": "(check=False)",
     "tune": "(function, *, threads=None, wait=None, affinity=None, params=None, env=None, unset=None, jobs=1, "
     "goal='time', budget=60, allow_writes=False)",
@@ -59,7 +60,9 @@ ROWS = {
     "Tuning.recipe": "env code params jobs",
     "Tuning.recipe.jobs.0": "env code",
 }
-OF_CPUPROFILE = "-o --quiet --interval --threads --wait --affinity --env --unset --fresh --allow-writes --save"
+OF_CPUPROFILE = (
+    "-o --quiet --interval --threads --wait --affinity --env --unset --fresh --allow-writes --save --against"
+)
 MAGICS = {
     "%cpuprofile": OF_CPUPROFILE,
     "%%cpuprofile": OF_CPUPROFILE,
@@ -72,6 +75,7 @@ VERBS = {
     "attach": "-o --duration --interval",
     "tune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget",
     "show": "-o --json",
+    "compare": "-o --json --fail-above",
     "threads": "--check --json",
 }
 

@@ -16,6 +16,7 @@
   const [scripts, data] = await Promise.all([unpack(packed), unpack(payload)])
   document.head.append(Object.assign(document.createElement("script"), {textContent: scripts}))
   await nbcpu.show(JSON.parse(data))
-  document.querySelector("img").remove()
+  document.querySelector("img")?.remove()
+  if (frameElement?.previousElementSibling?.matches(".nbcpu-stand-in")) frameElement.previousElementSibling.hidden = true
   document.body.dataset.drawn = "true"
 })()

@@ -1,36 +1,11 @@
-// Builds the Bokeh document of a frame from its payload. plots.py joins this, profile.js and search.js in one scope.
+// Builds the Bokeh document of a frame from its payload.
 // Users' text goes only where Bokeh takes it literally: titles and label overrides would read $$ as TeX.
 const models = Bokeh.require("models/index")
 const {Document} = Bokeh.require("document/index")
 const {add_document_standalone} = Bokeh.require("embed/standalone")
-const FONT = "system-ui, sans-serif"
 const value = (constant) => ({value: constant})
 const field = (name) => ({field: name})
 const channels = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16))
-let theme, sizes
-
-// The colour behind the frame tells a dark page from a light one, in any front end.
-function readTheme(colours) {
-  const style = (element) => element.ownerDocument.defaultView.getComputedStyle(element)
-  let paper = null
-  for (let element = frameElement; element && !paper; element = element.parentElement) {
-    const parts = style(element).backgroundColor.match(/[\d.]+/g)?.map(Number)
-    if (parts && (parts[3] ?? 1) > 0.5) paper = parts.slice(0, 3)
-  }
-  // VS Code and Colab paint it outside the page, so there the colour of the text has to tell.
-  const text = frameElement ? style(frameElement).color.match(/[\d.]+/g).map(Number) : [0, 0, 0]
-  paper ??= text[0] + text[1] + text[2] < 384 ? [255, 255, 255] : [31, 31, 31]
-  const dark = paper[0] + paper[1] + paper[2] < 384
-  const palette = Object.entries(colours).map(([name, pair]) => [name, pair[Number(dark)]])
-  return {...Object.fromEntries(palette), dark, paper: `rgb(${paper})`, ink: dark ? "#dddddd" : "#333333"}
-}
-
-function element(tag, style, ...children) {
-  const made = document.createElement(tag)
-  made.style.cssText = style
-  made.append(...children)
-  return made
-}
 
 const SIGNS = {square: "■", circle: "●", triangle: "▲", dash: "╌", hollow: "○"}
 
@@ -74,48 +49,56 @@ function rule(plot, location, dimension, options) {
   plot.add_layout(new models.Span({location, dimension, line_color: theme.ink, ...options}))
 }
 
+// Bokeh's own tips are cut off at the frame's edge. It reports a pointer that has left as being at infinity.
 function hover(plot, renderer, describe) {
-  const tooltips = (_, vars) => element("div", `font:11px/1.4 ${FONT};color:#222;white-space:nowrap`,
-    ...describe(vars).filter(Boolean).map((line, index) => element("div", index ? "" : "font-weight:600", line)))
-  plot.add_tools(new models.HoverTool({renderers: [renderer], tooltips, point_policy: "follow_mouse"}))
+  const execute = (_, {geometry: {x, y}, index: {indices: [index]}}) =>
+    index === undefined ? hideTip() : showTip(pointer.x, pointer.y, describe({x, y, index}))
+  plot.add_tools(new models.HoverTool({renderers: [renderer], tooltips: null, callback: {execute}}))
 }
+
+let pointer = {x: 0, y: 0}
+addEventListener("pointermove", (event) => pointer = event, true)
 
 const ruler = document.createElement("canvas").getContext("2d")
 ruler.font = `11px ${FONT}`
 const widthOf = (text) => ruler.measureText(text).width
 
-function fitted(label, width) {
-  while (label.length > 2 && widthOf(label) > width) label = `${label.slice(0, -2)}…`
-  return label
-}
-
-async function draw(payload) {
-  theme.tail = `${theme.ink}40`
-  document.body.style.cssText = `background:${theme.paper};color:${theme.ink}`
-  const {root, headings} = payload.scenes ? profile(payload) : tuning(payload)
-  const holder = element("div", "position:absolute;top:0;width:100%", ...headings), plots = new Document()
-  document.body.append(holder)
-  plots.add_root(root)
-  const views = await add_document_standalone(plots, holder)
-  return () => {
-    views.clear()
-    holder.remove()
-    Bokeh.documents.splice(Bokeh.documents.indexOf(plots), 1)
-  }
-}
-
-async function show(payload) {
-  sizes = payload.sizes
-  theme = readTheme(payload.colours)
-  let erase = await draw(payload)
-  const follow = async () => {
-    const now = readTheme(payload.colours)
-    if (now.paper != theme.paper) {
-      theme = now
-      erase()
-      erase = await draw(payload)
+// As fit_apart in words.py.
+function fitApart(pairs, width) {
+  const seen = new Set()
+  return pairs.map(([at, label]) => {
+    for (let number = 1; ; number++) {
+      const whole = number > 1 ? `${label} #${number}` : label
+      let text = whole
+      for (let most = whole.length - 1; most >= 12 && widthOf(text) > width; most--) {
+        const end = Math.floor(0.4 * most)
+        text = `${whole.slice(0, most - end - 1)}…${whole.slice(-end)}`
+      }
+      if (!seen.has(text)) return seen.add(text), [at, text]
     }
-    setTimeout(follow, 500)
+  })
+}
+
+// Draws, and returns what draws again. `state` holds what the reader has chosen, which outlives each drawing.
+async function plots(payload, holder, onFilter) {
+  const state = {range: null, host: ""}
+  let erase, drawing
+  const draw = async () => {
+    const {root, headings, restore} = payload.scenes ? profile(payload, state, onFilter, redraw) : tuning(payload)
+    const plots = new Document()
+    holder.style.minHeight = `${holder.offsetHeight}px`
+    erase?.()
+    holder.replaceChildren(...headings)
+    plots.add_root(root)
+    const views = await add_document_standalone(plots, holder)
+    restore?.()
+    holder.style.minHeight = ""
+    erase = () => {
+      views.clear()
+      Bokeh.documents.splice(Bokeh.documents.indexOf(plots), 1)
+    }
   }
-  follow()
+  const redraw = () => drawing = Promise.resolve(drawing).then(draw)
+  await redraw()
+  return redraw
 }

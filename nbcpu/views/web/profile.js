@@ -16,6 +16,7 @@ function panel(scene, shared, name, height, y_range, last, describe) {
   const plot = figure({
     name, x_range: shared.range, y_range, frame_height: height, min_border_top: sizes.heading,
     min_border_left: shared.left, min_border_right: 6, min_border_bottom: last ? sizes.axis : 0,
+    js_event_callbacks: name == "hosts" ? {tap: [{execute: ({y}) => shared.openHost(1 - y / height)}]} : {},
   })
   const [bottom, top] = [y_range.start, y_range.end]
   const whole = new models.Quad({
@@ -105,16 +106,28 @@ function bandPanel(scene, shared, band, last) {
   })
   glyph(plot, image, {image: [heatImage(band, height)]}).name = band.kind
   for (const at of band.rules) rule(plot, height - at + 0.5, "width", {line_alpha: band.kind == "cores" ? 1 : 0.35})
-  axis(plot, "left", fixedTicks(band.labels.map(([at, label]) => [height - at, fitted(label, shared.left - 12)])))
+  axis(plot, "left", fixedTicks(fitApart(band.labels.map(([at, label]) => [height - at, label]), shared.left - 12)))
   return plot
 }
 
-function profile({scenes}) {
+// With many hosts, `scenes` has only their overview, and one of `hosts` is drawn below it on request.
+function profile({scenes: overview, hosts = []}, state, onFilter, redraw) {
+  const scenes = [...overview, ...hosts.map(([, scene]) => scene).filter((scene) => scene?.host == state.host)]
+  const open = (host) => {
+    state.host = host
+    hideTip()
+    onFilter(state)
+    redraw()
+  }
   const end = Math.max(...scenes.map((scene) => scene.end))
   const labels = scenes.flatMap((scene) => [...scene.above, ...scene.below]).flatMap((band) => band.labels)
   const widest = Math.max(30, ...labels.map(([, text]) => widthOf(text)))
   const shared = {
     range: new models.Range1d({start: 0, end, bounds: [0, end], min_interval: Math.min(end, 4 * scenes[0].step)}),
+    openHost: (down) => {
+      const [host] = hosts[clamp(down * hosts.length, hosts.length)]
+      if (down >= 0 && down <= 1) open(host == state.host ? "" : host)
+    },
     cursor: new models.Span({dimension: "height", line_color: theme.ink, line_alpha: 0.6, level: "overlay"}),
     left: Math.ceil(Math.min(170, 0.3 * innerWidth || 170, 14 + widest)),
   }
@@ -135,6 +148,11 @@ function profile({scenes}) {
       if (!band && scene.capacity < scene.ceiling) entries.push(["line", "dash", "allowed"])
       if (!band && scene.tail !== null) entries.push(["tail", "square", "after the end"])
       headings.push(heading(`top:${top - 21}px;left:${innerWidth < 640 ? 0 : shared.left}px`, title, entries))
+      if (band?.kind == "hosts") {
+        const options = [["", "click a host for its cores"], ...hosts.map(([host]) => [host, host])]
+        headings.push(element("div", `position:absolute;z-index:1;top:${top - 23}px;right:36px`,
+          choice("Host", options, state.host, open)))
+      }
       top += plot.frame_height + plot.min_border_bottom
       plots.push(plot)
     })
@@ -151,5 +169,15 @@ function profile({scenes}) {
     children: plots.map((plot, row) => [plot, row, 0]), toolbar, toolbar_location: "right",
     sizing_mode: "stretch_width",
   })
-  return {root, headings}
+  const restore = () => {
+    if (state.range) shared.range.setv({start: state.range[0], end: state.range[1]})
+    let asked
+    shared.range.change.connect(() => {
+      const {start, end: stop} = shared.range
+      state.range = start > 0 || stop < end ? [start, stop] : null
+      clearTimeout(asked)
+      asked = setTimeout(onFilter, 60, state)  // not at every step of a drag
+    })
+  }
+  return {root, headings, restore}
 }

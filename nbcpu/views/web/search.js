@@ -5,7 +5,7 @@ function chartPanel(chart) {
     name: chart.title, x_range: range(chart.x_range), y_range: range(chart.y_range), frame_height: chart.height,
     min_border_top: 2 * sizes.heading, min_border_bottom: sizes.axis, min_border_right: 20,
   })
-  const labels = chart.y_ticks.map(([at, label]) => [at, fitted(label, innerWidth / 4)])
+  const labels = fitApart(chart.y_ticks, innerWidth / 4)
   plot.min_border_left = 16 + Math.ceil(Math.max(0, ...labels.map(([, label]) => widthOf(label))))
   const {ticker} = axis(plot, "left", fixedTicks(labels))
   axis(plot, "below", fixedTicks(chart.x_ticks))

@@ -1,0 +1,216 @@
+"""What changed from one run to another, and whether two single runs can show that. Runs in any process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nbcpu.model.call_graph import CallGraph, Times, trees_of
+from nbcpu.model.call_tree import Code
+from nbcpu.model.findings import INTERNAL, Finding
+from nbcpu.model.matching import match
+from nbcpu.model.profile import Profile
+
+# A single run has no spread to measure, so noise is a rule: see "Comparing" in docs/benchmarks.md.
+NOISE_SHARE = 0.1  # of the larger time: the same work takes that much longer with a cold cache or a slower clock
+NOISE_S = 0.02  # two scheduler ticks
+NOISE_SIGMAS = 3  # of the sampling error. With two, one in twenty unchanged functions would seem changed
+_SPLIT_ERROR = 0.05  # of the CPU time: how well it is divided into spin, system time and the rest
+
+
+@dataclass(frozen=True)
+class Change:
+    before: float | None
+    after: float | None
+    change: float | None = None  # 0.25 is a quarter more
+    within_noise: bool | None = None
+
+
+@dataclass(frozen=True)
+class Totals:
+    wall_s: Change
+    cpu_s: Change
+    spin_s: Change
+    sys_s: Change
+    gc_s: Change
+    notices: tuple[str, ...]  # why the runs may not be comparable
+
+
+@dataclass(frozen=True)
+class FunctionChange:
+    """CPU time with callees, over all processes. None for a run without stacks."""
+
+    name: str
+    file: str | None
+    library: str | None
+    before_s: float | None
+    after_s: float | None
+    within_noise: bool | None
+    code: Code = field(repr=False, metadata=INTERNAL)
+    wall_s: Change = field(repr=False, metadata=INTERNAL)
+    blamed_s: float = field(repr=False, metadata=INTERNAL)  # the change beyond noise that is its own doing
+
+
+@dataclass(frozen=True)
+class FindingChanges:
+    gone: tuple[Finding, ...]
+    new: tuple[Finding, ...]
+    kept: tuple[Finding, ...]  # as the later run words them
+
+
+@dataclass(frozen=True)
+class SettingChange:
+    before: Any
+    after: Any
+
+
+class SharedCalls(NamedTuple):
+    graph: CallGraph
+    before: Times
+    after: Times
+
+
+@dataclass(frozen=True)
+class Comparison:
+    summary: Totals
+    functions: tuple[FunctionChange, ...] | None  # the most changed first; None if neither run has stacks
+    findings: FindingChanges
+    settings: dict[str, SettingChange]  # only those that differ
+    runs: tuple[Profile, Profile] = field(repr=False, metadata=INTERNAL)
+    names: tuple[str, str] = field(repr=False, metadata=INTERNAL)
+    calls: SharedCalls | None = field(repr=False, compare=False, metadata=INTERNAL)  # if both runs have stacks
+
+
+def compare(before: Profile, after: Profile, names: tuple[str, str] = ("before", "after")) -> Comparison:
+    runs, graph = (before, after), CallGraph()
+    renames = match(*([code for _, tree in trees_of(run) for code in tree.codes] for run in runs))
+    places = [graph.add(run, rename.__getitem__) for run, rename in zip(runs, renames, strict=True)]
+    calls = SharedCalls(graph, graph.times(before, places[0]), graph.times(after, places[1]))
+    has_stacks = [bool(trees_of(run)) for run in runs]
+    functions = _functions(calls, has_stacks) if any(has_stacks) else None
+    changes = _findings(before, after), _settings(before, after)
+    return Comparison(_totals(before, after), functions, *changes, runs, names, calls if all(has_stacks) else None)
+
+
+def is_noise(before_s: float, after_s: float, doubt_s: float = 0.0) -> bool:
+    return abs(after_s - before_s) <= max(NOISE_SHARE * max(before_s, after_s), NOISE_S) + doubt_s
+
+
+def sample_s(cpu_s: float, wall_s: float, samples: float) -> float:
+    """The time that one sample stands for."""
+    return max(cpu_s, wall_s) / max(samples, 1)
+
+
+def is_sampling_noise(times_s: Sequence[float], sample_sizes_s: Sequence[float]) -> bool:
+    """A count of samples is roughly a Poisson variable."""
+    variance = sum(time_s * size_s for time_s, size_s in zip(times_s, sample_sizes_s, strict=True))
+    return is_noise(times_s[0], times_s[1]) or abs(times_s[1] - times_s[0]) <= NOISE_SIGMAS * math.sqrt(variance)
+
+
+def _change(before: float | None, after: float | None, doubt_s: float = 0.0) -> Change:
+    if before is None or after is None:
+        return Change(before, after)
+    ratio = after / before - 1 if before else None if after else 0.0
+    return Change(before, after, ratio, is_noise(before, after, doubt_s))
+
+
+def _totals(before: Profile, after: Profile) -> Totals:
+    old, new = before.summary, after.summary
+    held_up_s = _held_up_s(after if new.wall_s > old.wall_s else before)
+    wall = _change(old.wall_s, new.wall_s, held_up_s)
+    notices = _notices(before, after)
+    if wall.within_noise and not is_noise(old.wall_s, new.wall_s):
+        notices.append("Other processes held up the slower run, which could explain the difference in wall time.")
+    doubt_s = _SPLIT_ERROR * max(old.cpu_s or 0, new.cpu_s or 0)
+    spin, system, gc = (_change(getattr(old, key), getattr(new, key), doubt_s) for key in ("spin_s", "sys_s", "gc_s"))
+    return Totals(wall, _change(old.cpu_s, new.cpu_s), spin, system, gc, tuple(notices))
+
+
+def _held_up_s(run: Profile) -> float:
+    """Roughly the wall time that the run lost to other processes: it queued, and they had its CPUs."""
+    delays = []
+    for host in run.parts or (run,):
+        allowed, queued_s = set(host.machine.allowed), host.summary.runqueue_wait_s or 0.0
+        others_s = sum(core.other_s or 0.0 for core in host.cores if core.cpu in allowed)
+        runnable = ((host.summary.cpu_s or 0.0) + queued_s) / max(host.summary.wall_s, NOISE_S)
+        delays.append(min(queued_s, others_s) / max(1.0, min(runnable, len(allowed))))
+    return max(delays)
+
+
+def _notices(before: Profile, after: Profile) -> list[str]:
+    notices = []
+    for which, run in (("first", before), ("second", after)):
+        if run.summary.outcome != "ok":
+            ending = "failed" if run.summary.outcome == "error" else "was interrupted"
+            notices.append(f"The {which} run {ending}, so the two may not have done the same work.")
+        if not trees_of(run):
+            notices.append(f"The {which} run has no stacks, so functions cannot be compared.")
+    if all(models := [before.machine.model, after.machine.model]) and models[0] != models[1]:
+        notices.append(f"The runs were on different processors: {models[0]}, then {models[1]}.")
+    if before.summary.spin_method != after.summary.spin_method:
+        methods = [run.summary.spin_method or "unknown" for run in (before, after)]
+        notices.append(f"Spin was {methods[0]} in the first run, and {methods[1]} in the second.")
+    return notices
+
+
+def _functions(calls: SharedCalls, has_stacks: list[bool]) -> tuple[FunctionChange, ...]:
+    graph, *sides = calls
+    sums = graph.by_function(*(column for side in sides for column in (side.cpu_s, side.wall_s, side.samples)))
+    cpus, walls, counts = sums[0::3], sums[1::3], sums[2::3]
+    rows = []
+    for at, code in enumerate(graph.codes):
+        cpu_s, wall_s, samples = ([side.total[at] for side in measure] for measure in (cpus, walls, counts))
+        sizes_s = list(map(sample_s, cpu_s, wall_s, samples))
+        # Wall time blames only the user's functions: a library's idle threads wait as long as any run lasts.
+        blamed = [[side.blamed[at] for side in measure] for measure in (cpus, walls)[: 1 + code.is_users]]
+        clear = [abs(times_s[1] - times_s[0]) for times_s in blamed if not is_sampling_noise(times_s, sizes_s)]
+        cpu, wall = (_sampled_change(times_s, sizes_s, has_stacks) for times_s in (cpu_s, wall_s))
+        blamed_s = max(clear, default=0.0) if all(has_stacks) else 0.0
+        shown = code.name, code.file, code.library, cpu.before, cpu.after, cpu.within_noise
+        rows.append(FunctionChange(*shown, code, wall, blamed_s))
+
+    def rank(row: FunctionChange) -> tuple[float, bool, float]:
+        return round(row.blamed_s, 6), row.code.is_users, abs((row.after_s or 0) - (row.before_s or 0))
+
+    return tuple(sorted(rows, key=rank, reverse=True))
+
+
+def _sampled_change(times_s: list[float], sizes_s: list[float], has_stacks: list[bool]) -> Change:
+    before, after = (time_s if known else None for time_s, known in zip(times_s, has_stacks, strict=True))
+    return Change(before, after, None, is_sampling_noise(times_s, sizes_s) if all(has_stacks) else None)
+
+
+def _findings(before: Profile, after: Profile) -> FindingChanges:
+    """A problem that has shrunk to a note is gone, and the note is new. Harmless notes show only once a kernel."""
+    old, new = (
+        {(f.code, f.cause, f.severity): f for f in reversed(run.findings) if not f.is_harmless}
+        for run in (before, after)
+    )
+    gone = tuple(finding for key, finding in reversed(old.items()) if key not in new)
+    added, kept = (tuple(f for key, f in reversed(new.items()) if (key in old) == was) for was in (False, True))
+    return FindingChanges(gone, added, kept)
+
+
+def _settings(before: Profile, after: Profile) -> dict[str, SettingChange]:
+    old, new = _conditions(before), _conditions(after)
+    pairs = {name: (old[name], new[name]) for name in old if old[name] is not None and new.get(name) is not None}
+    variables = before.settings.env, after.settings.env  # where None is unset, and not unknown
+    pairs |= {name: (variables[0].get(name), variables[1].get(name)) for name in variables[0] | variables[1]}
+    return {name: SettingChange(*pair) for name, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
+
+
+def _conditions(run: Profile) -> dict[str, Any]:
+    settings, hosts = run.settings, run.parts or (run,)
+    return {
+        "threads": settings.threads,
+        "wait": settings.wait,
+        "affinity": settings.affinity,
+        "jobs": settings.jobs,
+        **settings.params,
+        **{f"{pool.library} threads": pool.threads for pool in reversed(run.pools)},  # the root's pools come first
+        "hosts": len(hosts),
+        "cores": float(sum(host.machine.capacity for host in hosts)),
+        **{f"{name} version": version for name, version in run.machine.versions.items()},
+    }

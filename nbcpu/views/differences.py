@@ -1,0 +1,109 @@
+"""The words and tables of a comparison of two runs. Runs in any process."""
+
+from __future__ import annotations
+
+from nbcpu.model.comparison import NOISE_S, NOISE_SHARE, Change, Comparison, FunctionChange
+from nbcpu.views.functions import function_name, function_place
+from nbcpu.views.tables import Table
+from nbcpu.views.verdict import Figure, Verdict
+from nbcpu.views.words import UNKNOWN, about, clean, finding_name, number, percent, seconds
+
+_MOST_FUNCTIONS = 12
+_WITHIN_NOISE = "within noise"
+NOISE_NOTE = (
+    f"Two single runs cannot prove a small difference. Under {percent(NOISE_SHARE)} or {seconds(NOISE_S)}, "
+    "or within the sampling error, it counts as noise."
+)
+
+
+def comparison_verdict(comparison: Comparison) -> Verdict:
+    wall, cpu = comparison.summary.wall_s, comparison.summary.cpu_s
+    if any(run.summary.outcome != "ok" for run in comparison.runs):
+        return Verdict("note", "The times may not be comparable: a run did not finish.")
+    clear = [change for change in (wall, cpu) if change.within_noise is False]
+    if clear:
+        sentence = f"Wall time {_movement(wall)}, and CPU time {_movement(cpu)}."
+    elif cpu.within_noise:
+        sentence = "No clear change: wall time and CPU time are within noise."
+    else:
+        sentence = "No clear change: wall time is within noise, and CPU time is unknown."
+    if changed := _changed(comparison):
+        row = next(
+            (row for row in changed if row.code.is_users and 2 * row.blamed_s >= changed[0].blamed_s), changed[0]
+        )
+        sentence += f" The largest change is in `{clean(function_name(row.code), 80).replace('`', ' ')}`."
+    rises = {_is_rise(change) for change in clear}
+    return Verdict("problem" if rises == {True} else "ok" if rises == {False} else "note", sentence)
+
+
+def _is_rise(change: Change) -> bool:
+    return (change.after or 0) > (change.before or 0)
+
+
+def _movement(change: Change) -> str:
+    if change.within_noise is not False:
+        return f"is {_WITHIN_NOISE if change.within_noise else UNKNOWN}"
+    if change.change is None:
+        return f"rose from nothing to {seconds(change.after)}"
+    if change.change >= 1:
+        return f"rose to {number(change.change + 1)} times as much"
+    return f"rose by {percent(change.change)}" if change.change > 0 else f"fell by {percent(-change.change)}"
+
+
+def comparison_title(comparison: Comparison) -> str:
+    return " → ".join(clean(name, 120) for name in comparison.names)
+
+
+def comparison_figures(comparison: Comparison) -> list[Figure]:
+    totals, figures = comparison.summary, []
+    named = {"spin": totals.spin_s, "system time": totals.sys_s, "garbage collection": totals.gc_s}
+    parts = {label: change for label, change in named.items() if change.within_noise is False}
+    for label, change in ({"wall time": totals.wall_s, "CPU time": totals.cpu_s} | parts).items():
+        estimated = [label == "spin" and run.summary.spin_method == "estimated" for run in comparison.runs]
+        value = " → ".join(map(about, map(seconds, (change.before, change.after)), estimated))
+        ratio = "" if change.change is None else f"{change.change:+.0%}".replace("-0%", "+0%")
+        remark = ", ".join(filter(None, [ratio, _WITHIN_NOISE if change.within_noise else ""]))
+        figures.append(Figure(value, f"{label} ({remark})" if remark else label))
+    return figures
+
+
+def findings_table(comparison: Comparison) -> Table:
+    changes = comparison.findings
+    groups = {"new": changes.new, "gone": changes.gone, "kept": changes.kept}
+    rows = [
+        [fate, finding.severity, finding_name(finding), finding.headline.replace("`", "")]
+        for fate, findings in groups.items()
+        for finding in findings
+    ]
+    return Table("Findings", ["", "severity", "finding", "says"], "tttw", rows)
+
+
+def settings_table(comparison: Comparison) -> Table:
+    def spelled(value: object) -> str:
+        return "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+    rows = [[name, spelled(change.before), spelled(change.after)] for name, change in comparison.settings.items()]
+    return Table("Settings that differ", ["setting", "before", "after"], "cww", rows)
+
+
+def _changed(comparison: Comparison) -> list[FunctionChange]:
+    return [row for row in comparison.functions or () if row.blamed_s]
+
+
+def changed_functions_table(comparison: Comparison) -> Table:
+    changed, rows = _changed(comparison), []
+    for row in changed[:_MOST_FUNCTIONS]:
+        cpu = Change(row.before_s, row.after_s, None, row.within_noise)
+        cells = [cell for change in (cpu, row.wall_s) for cell in _cells(change)]
+        rows.append([function_name(row.code), function_place(row.code), *cells])
+    note = "Sampled, so estimates. Times include callees, and are summed over threads."
+    if not rows:
+        note = "No function changed beyond the noise." if comparison.calls else ""
+    elif changed[_MOST_FUNCTIONS:]:
+        note += f" {len(changed) - _MOST_FUNCTIONS} more changed."
+    return Table("Functions that changed", ["function", "in", "CPU", "change", "wall", "change"], "cwnnnn", rows, note)
+
+
+def _cells(change: Change) -> list[str]:
+    difference = "-+"[_is_rise(change)] + seconds(abs((change.after or 0) - (change.before or 0)))
+    return [f"{seconds(change.before)} → {seconds(change.after)}", _WITHIN_NOISE if change.within_noise else difference]

@@ -1,0 +1,79 @@
+"""The table of top functions, and how every view names a function. Runs in any process."""
+
+from __future__ import annotations
+
+import heapq
+import weakref
+from typing import NamedTuple
+
+from nbcpu.model.call_graph import CELL, CallGraph, Times, short_path
+from nbcpu.model.call_tree import Code
+from nbcpu.model.profile import Profile
+from nbcpu.views.tables import Table
+from nbcpu.views.words import UNKNOWN, about, seconds
+
+_LEAST_SHARE = 0.005
+_MOST_UNSPLIT = 0.1  # of a function's CPU time; with more, its spin is only a lower bound
+
+
+class Calls(NamedTuple):
+    graph: CallGraph
+    places: list[list[int]]
+    times: Times
+
+
+_last: tuple[weakref.ref[Profile], Calls] | None = None
+
+
+def calls_of(profile: Profile) -> Calls:
+    """Remembers the last answer: the text, the picture and the plots of one report all ask for it."""
+    global _last
+    last = _last
+    if last is None or last[0]() is not profile:
+        graph = CallGraph()
+        places = graph.add(profile)
+        last = _last = weakref.ref(profile), Calls(graph, places, graph.times(profile, places))
+    return last[1]
+
+
+def function_name(code: Code) -> str:
+    """Code outside any function goes by its file's name."""
+    if code.name == "<module>" and code.file:
+        path = short_path(code.file)
+        return CELL if path == CELL else f"<{path.rpartition('/')[2] if code.is_users else path}>"
+    return code.name
+
+
+def function_place(code: Code) -> str:
+    if not code.file:
+        return code.library or ""
+    path = short_path(code.file)
+    line = code.line if code.name not in ("<module>", CELL) else None
+    if path == CELL:
+        return f"cell, line {line}" if line else "cell"
+    return "/".join(path.split("/")[-1 if code.is_users else -3 :]) + (f":{line}" if line else "")
+
+
+def functions_table(profile: Profile, most: int = 10) -> Table:
+    """Over all threads, processes and hosts. A function of the user's also earns its row by what it calls."""
+    graph, _, times = calls_of(profile)
+    cpu, spin, unsplit, wall = graph.by_function(*times[:4])
+
+    def weight(at: int) -> float:
+        return max(cpu.blamed[at], wall.blamed[at] * graph.codes[at].is_users)
+
+    top = heapq.nlargest(most, range(len(graph.codes)), key=weight)
+    least_s = _LEAST_SHARE * sum(times.cpu_s)
+    rows, order = [], []
+    for at in sorted((at for at in top if weight(at) > least_s), key=lambda at: (-cpu.own[at], -cpu.total[at])):
+        code, spin_s = graph.codes[at], spin.total[at]
+        if unsplit.total[at] > _MOST_UNSPLIT * cpu.total[at]:
+            spun = f">{seconds(spin_s)}" if spin_s else UNKNOWN
+        else:
+            spun = about(seconds(spin_s), bool(spin_s) and profile.summary.spin_method != "measured")
+        place = [function_name(code), function_place(code), "yours" * code.is_users]
+        rows.append([*place, seconds(cpu.own[at]), seconds(cpu.total[at]), spun, seconds(wall.total[at])])
+        order.append([None, None, None, *(round(sums[at], 6) for sums in (cpu.own, cpu.total, spin.total, wall.total))])
+    note = "Sampled, so estimates. Self leaves out what a function calls. Times are summed over threads."
+    columns = ["function", "in", "", "self CPU", "total CPU", "spin", "wall"]
+    return Table("Functions", columns, "cwtnnnn", rows, note if rows else "", order=order)

@@ -1,0 +1,211 @@
+// The flame graph and the table of functions, for any range of time and any host. See flames.py for the data.
+// Amounts are [CPU, wall, spin, CPU of unknown spin], or in a comparison [CPU, wall, samples] of each run.
+const LEVEL_PX = 18, TABLE_ROWS = 10
+
+function seconds(time) {
+  if (time >= 0.9995) return `${time.toFixed(time >= 100 ? 0 : time >= 10 ? 1 : 2)} s`
+  return !time ? "0 s" : time < 0.0001 ? "<0.1 ms" : `${(1000 * time).toFixed(time >= 0.01 ? 0 : 1)} ms`
+}
+const percent = (share) => share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`
+const addTo = (sums, amounts) => amounts.forEach((amount, at) => sums[at] += amount)
+
+// A box is a function under its callers, or a host, process or thread, which has a label for a key.
+function boxesOf(data, {range, host, depth, fold}) {
+  const zeros = () => data.units.map(() => 0), {node, lane, slice} = data.rows
+  const box = (key, parent) => ({key, parent, children: new Map(), own: zeros(), total: zeros()})
+  const sums = new Map()
+  node.forEach((leaf, row) => {
+    const [labels, start, end, step] = data.lanes?.[lane[row]] ?? [[]]
+    let part = host && labels[0] != host ? 0 : 1
+    if (range && part) {
+      const from = start + slice[row] * step, to = from < end ? Math.min(from + step, end) : from + step
+      part = (Math.min(to, range[1]) - Math.max(from, range[0])) / (to - from)
+    }
+    if (!(part > 0)) return
+    const key = depth ? leaf + data.parent.length * lane[row] : leaf
+    if (!sums.has(key)) sums.set(key, [labels.slice(data.first_level, depth), leaf, zeros()])
+    addTo(sums.get(key)[2], data.units.map((unit, at) => part * unit * data.amounts[at][row]))
+  })
+  const root = box("all", null), kind = (code) => data.codes[code]?.[2]
+  for (const [labels, leaf, amounts] of sums.values()) {
+    const path = []
+    for (let at = leaf; at >= 0; at = data.parent[at]) path.push(data.code[at])
+    path.reverse()
+    const inside = (code, at) => kind(code) == "library" && kind(path[at - 1]) == "library" &&
+      ["library", "yours"].includes(kind(path[at + 1]))
+    let here = root
+    addTo(root.total, amounts)
+    for (const key of [...labels, ...fold ? path.filter((code, at) => !inside(code, at)) : path]) {
+      if (key === here.key && typeof key == "number") continue
+      if (!here.children.has(key)) here.children.set(key, box(key, here))
+      here = here.children.get(key)
+      addTo(here.total, amounts)
+    }
+    addTo(here.own, amounts)
+  }
+  return root
+}
+
+// Each function's time alone, with callees, and for the user's with what libraries did for it. Recursion counts once.
+function functionsUnder(data, top) {
+  const rows = new Map(), open = new Set()
+  const visit = (box, users) => {
+    let row = null
+    if (typeof box.key == "number") {
+      if (!rows.has(box.key)) rows.set(box.key, {key: box.key, own: [0, 0], blamed: [0, 0], total: [0, 0, 0, 0]})
+      row = rows.get(box.key)
+      if (data.codes[box.key][2] == "yours") users = row
+      const own = box.own.slice(0, 2)
+      addTo(row.own, own)
+      for (const each of new Set([row, users ?? row])) addTo(each.blamed, own)
+    }
+    const outermost = row && !open.has(row)
+    if (outermost) addTo(row.total, box.total), open.add(row)
+    for (const child of box.children.values()) visit(child, users)
+    if (outermost) open.delete(row)
+  }
+  visit(top, null)
+  return [...rows.values()].filter(({key}) => data.codes[key][0] != "…")
+}
+
+function flameGraph(data) {
+  const hosts = new Set(data.lanes?.map(([[host]]) => host)), compared = Boolean(data.names)
+  data.first_level = hosts.size > 1 ? 0 : 1
+  const state = {range: null, host: "", depth: 0, fold: data.deep, measure: data.measure, search: "", zoom: [], sort: 0}
+  const named = (box) => typeof box.key == "number" ? data.codes[box.key] : [box.key, "", "group"]
+  const size = ({total}) => total[state.measure] + (compared ? total[state.measure + 3] : 0)
+  const matches = (box) => named(box).slice(0, 2).join(" ").toLowerCase().includes(state.search)
+  const pathTo = (box) => box.parent ? [...pathTo(box.parent), box.key] : []
+  const spinOf = ([cpu, , spin, unsplit]) => unsplit > 0.1 * cpu ? (spin ? `>${seconds(spin)}` : "unknown")
+    : `${spin && data.estimated ? "~" : ""}${seconds(spin)}`
+  const classed = (className, ...children) => Object.assign(element("div", "", ...children), {className})
+  const swatch = (colour) => element("i", `background:var(--${colour})`)
+
+  // As is_sampling_noise in model/comparison.py. It is 0 within noise.
+  function changeOf({total}) {
+    const [share, least, sigmas] = data.noise, [before, after] = [0, 3].map((at) => total[at + state.measure])
+    const sample = (at) => Math.max(total[at], total[at + 1]) / Math.max(total[at + 2], 1)
+    const error = sigmas * Math.sqrt(before * sample(0) + after * sample(3))
+    return Math.abs(after - before) > Math.max(share * Math.max(before, after), least, error) ? after - before : 0
+  }
+  const signed = (change) => `${change > 0 ? "+" : "-"}${seconds(Math.abs(change))}`
+
+  function describe(box) {
+    const [name, place] = named(box), {total, own} = box, measure = ["CPU time", "wall time"][state.measure]
+    const lines = data.lines[`${box.parent?.key} ${box.key}`]
+    if (compared) {
+      const times = data.names.map((run, at) => `${run}: ${seconds(total[3 * at + state.measure])}`).join(" → ")
+      return [name, place, times, changeOf(box) ? `${signed(changeOf(box))} of ${measure}` : "within noise"]
+    }
+    return [name, place, lines && `called by ${named(box.parent)[0]} on line ${lines.join(", ")}`,
+      `${percent(size(box) / size(tree))} of the ${measure}, ${seconds(own[state.measure])} in itself`,
+      `CPU ${seconds(total[0])} · spin ${spinOf(total)} · wall ${seconds(total[1])}`]
+  }
+
+  function drawBoxes(top) {
+    const drawn = [], narrowest = 1.5 / (graph.clientWidth || 900)
+    let levels = 0
+    const place = (box, level, left, width, colour, label, dim) => {
+      const made = classed(`box ${colour}${dim ? " dim" : ""}`, width > 12 * narrowest ? label : "")
+      made.style.cssText = `top:${level * LEVEL_PX}px;left:${100 * left}%;width:${100 * width}%;--fill:var(--${colour})`
+      drawn.push(Object.assign(made, {box}))
+      levels = Math.max(levels, level + 1)
+      return made
+    }
+    const put = (box, level, left, width) => {
+      const [name, , kind] = named(box), change = compared && changeOf(box), dim = !matches(box)
+      if (compared) {
+        const colour = change > 0 ? "more" : change ? "less" : "library"
+        place(box, level, left, width, colour, change ? `${name}  ${signed(change)}` : name, dim)
+      } else {
+        const made = place(box, level, left, width, kind, `${name}  ${seconds(size(box))}`, dim)
+        if (!state.measure) made.style.setProperty("--spun", `${100 * box.total[2] / box.total[0]}%`)
+      }
+    }
+    const descend = (box, level, left) => {
+      put(box, level, left, size(box) / size(top))
+      for (const child of [...box.children.values()].sort((one, other) => size(other) - size(one))) {
+        if (size(child) / size(top) < narrowest) break
+        descend(child, level + 1, left)
+        left += size(child) / size(top)
+      }
+      const spin = compared || state.measure ? 0 : box.own[2] / size(top)
+      if (spin >= narrowest) place(box, level + 1, left, spin, "spinning", `spin  ${seconds(box.own[2])}`, state.search)
+    }
+    // The way back out: the root and the nearest callers.
+    const above = []
+    for (let box = top.parent; box; box = box.parent) if (above.length < 3 || !box.parent) above.unshift(box)
+    above.forEach((box, level) => put(box, level, 0, 1))
+    if (size(top)) descend(top, above.length, 0)
+    graph.replaceChildren(...drawn)
+    // It never shrinks, or the table would jump under the pointer.
+    tallest = Math.max(tallest, Math.min(levels, data.most_levels + 1.5))
+    graph.style.height = `${tallest * LEVEL_PX}px`
+  }
+
+  function drawTable(top) {
+    const columns = [[`self ${["CPU", "wall"][state.measure]}`, (row) => row.own[state.measure]],
+      ["total CPU", (row) => row.total[0]], ["spin", (row) => row.total[2]], ["wall", (row) => row.total[1]]]
+    const by = (read) => (one, other) => read(other) - read(one), [, key] = columns[state.sort]
+    const rows = functionsUnder(data, top).filter((row) => size(row) && matches(row))
+      .sort(by(state.sort ? key : (row) => row.blamed[state.measure])).slice(0, TABLE_ROWS).sort(by(key))
+    const head = columns.map(([name], sort) => Object.assign(element("th", "", name),
+      {onclick: () => update({sort}), ariaSort: sort == state.sort ? "descending" : null}))
+    table.replaceChildren(element("tr", "", element("th", "width:36%", "function"), element("th", "width:28%", "in"), ...head),
+      ...rows.map((row) => {
+        const [name, place, kind] = named(row), times = columns.map(([, read]) => seconds(read(row)))
+        times[2] = spinOf(row.total)
+        const cells = [[swatch(kind), name], [place], ...times.map((time) => [time])]
+        return Object.assign(element("tr", "", ...cells.map((parts) => element("td", "", ...parts))), {
+          title: `${name}\n${place}`,
+          onclick: () => search.oninput(search.value = search.value == name ? "" : name),
+        })
+      }))
+  }
+
+  function update(changes) {
+    Object.assign(state, changes)
+    if (!tree || ["range", "host", "depth", "fold"].some((name) => name in changes)) {
+      tree = boxesOf(data, state)
+      whole = state.fold && !compared ? boxesOf(data, {...state, fold: false}) : tree
+    }
+    let top = tree
+    for (const key of state.zoom) {
+      const child = top.children.get(key)
+      if (!child || !size(child)) break
+      top = child
+    }
+    drawBoxes(top)
+    // The table follows a zoom into a host, process or thread, and always names the functions inside libraries.
+    const groups = pathTo(top).filter((key) => typeof key == "string")
+    if (!compared) drawTable(groups.reduce((box, key) => box.children.get(key), whole))
+    const found = (box) => box.parent && matches(box) ? size(box)
+      : [...box.children.values()].reduce((sum, child) => sum + found(child), 0)
+    const [from, to] = state.range?.map((time) => +time.toFixed(3)) ?? []
+    status.textContent = [
+      state.range ? `From ${from} to ${to} s` : compared ? "Widths are both runs together" : "The whole run",
+      state.host, ...groups, !size(tree) && "no samples",
+      state.search && size(tree) && `${percent(found(tree) / size(tree))} matches`,
+      data.thinned && (state.range || state.host || state.depth) && "from thinned samples",
+      !state.range && !compared && "drag across a plot above to choose a range",
+    ].filter(Boolean).join(" · ")
+  }
+
+  let tree, whole, tallest = 2
+  const graph = classed("graph"), table = element("table", ""), status = classed("status")
+  graph.onclick = ({target}) => target.box && (hideTip(), update({zoom: pathTo(target.box)}), graph.scrollTop = 0)
+  graph.onpointermove = ({target, x, y}) => target.box ? showTip(x, y, describe(target.box)) : hideTip()
+  graph.onpointerleave = hideTip
+  const search = Object.assign(element("input", ""), {type: "search", placeholder: "Search", ariaLabel: "Search"})
+  search.oninput = () => update({search: search.value.trim().toLowerCase()})
+  const fold = Object.assign(element("input", ""), {type: "checkbox", checked: state.fold})
+  fold.onchange = () => update({fold: fold.checked, zoom: []})
+  const splits = data.levels.map((level, at) => [at + 1, `by ${level}`]).slice(data.first_level)
+  const controls = classed("controls", element("b", "", "Calls"),
+    choice("Measure", [[0, "CPU time"], [1, "wall time"]], state.measure, (value) => update({measure: +value})),
+    splits.length ? choice("Split", [[0, "all together"], ...splits], 0, (value) => update({depth: +value, zoom: []})) : "",
+    element("label", "", fold, "hide calls inside libraries"), search,
+    ...data.legend.map(([colour, label]) => element("span", "", swatch(colour), label)))
+  addEventListener("resize", () => tree && update({}))
+  return {root: classed("flames", controls, status, graph, table), filter: update}
+}
