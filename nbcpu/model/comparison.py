@@ -14,7 +14,7 @@ from nbcpu.model.matching import match
 from nbcpu.model.profile import Profile
 
 # A single run has no spread to measure, so noise is a rule: see "Comparing" in docs/benchmarks.md.
-NOISE_SHARE = 0.1  # of the larger time: the same work takes that much longer with a cold cache or a slower clock
+NOISE_SHARE = 0.1  # of the smaller time: the same work takes that much longer with a cold cache or a slower clock
 NOISE_S = 0.02  # two scheduler ticks
 NOISE_SIGMAS = 3  # of the sampling error. With two, one in twenty unchanged functions would seem changed
 _SPLIT_ERROR = 0.05  # of the CPU time: how well it is divided into spin, system time and the rest
@@ -95,7 +95,7 @@ def compare(before: Profile, after: Profile, names: tuple[str, str] = ("before",
 
 
 def is_noise(before_s: float, after_s: float, doubt_s: float = 0.0) -> bool:
-    return abs(after_s - before_s) <= max(NOISE_SHARE * max(before_s, after_s), NOISE_S) + doubt_s
+    return abs(after_s - before_s) <= max(NOISE_SHARE * min(before_s, after_s), NOISE_S) + doubt_s
 
 
 def sample_s(cpu_s: float, wall_s: float, samples: float) -> float:

@@ -86,7 +86,7 @@ function flameGraph(data) {
     const [share, least, sigmas] = data.noise, [before, after] = [0, 3].map((at) => total[at + state.measure])
     const sample = (at) => Math.max(total[at], total[at + 1]) / Math.max(total[at + 2], 1)
     const error = sigmas * Math.sqrt(before * sample(0) + after * sample(3))
-    return Math.abs(after - before) > Math.max(share * Math.max(before, after), least, error) ? after - before : 0
+    return Math.abs(after - before) > Math.max(share * Math.min(before, after), least, error) ? after - before : 0
   }
   const signed = (change) => `${change > 0 ? "+" : "-"}${seconds(Math.abs(change))}`
 
