@@ -23,6 +23,7 @@ from nbcpu.experiments.inputs.annotations import ARE_LAZY, annotations_of, reduc
 from nbcpu.experiments.inputs.buffers import Buffers
 from nbcpu.experiments.inputs.deferred import Deferred, Reduced
 from nbcpu.experiments.inputs.names import global_reads, names_in_strings, words_in
+from nbcpu.experiments.inputs.shared_state import SharedStates
 from nbcpu.experiments.inputs.torch_objects import reduce_torch
 
 _FUNCTION_ATTRIBUTES = ("__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -42,6 +43,7 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._cells: dict[int, Deferred] = {}
         self._seen_modules: set[str] = set()
         self._by_value: list[ModuleType] = []
+        self._shared_states = SharedStates()
         self._has_torch = hasattr(sys.modules.get("torch"), "optim")
         numpy = sys.modules.get("numpy")
         self._arrays = (numpy.ndarray, numpy.memmap) if numpy else ()
@@ -61,7 +63,8 @@ class NotebookPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is functools.cached_property:  # holds a lock before Python 3.12
             return kind, (value.func,), {"attrname": value.attrname}
         reduced = self._has_torch and reduce_torch(value, self.buffers)
-        return reduced or self.buffers.shared.reduce(value) or reduce_typing(value) or NotImplemented
+        reduced = reduced or self.buffers.shared.reduce(value) or reduce_typing(value)
+        return reduced or self._shared_states.reduce(value) or NotImplemented
 
     def _reduce_as_cloudpickle_does(self, value: Any) -> Any:
         try:
