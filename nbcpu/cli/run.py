@@ -7,9 +7,12 @@ import sys
 from nbcpu.api.profiling import run_command
 from nbcpu.cli import console
 from nbcpu.cli.command import PASSED_ON, Command, StartError
+from nbcpu.cli.live import live_view
 from nbcpu.cli.output import output_path, save_and_report
 from nbcpu.cli.signals import Signals
 from nbcpu.model.flags import Flags
+
+_SHARE_OF_ROWS = 0.42  # for the live view; the command's own output comes first
 
 
 def run(flags: Flags, argv: list[str]) -> int:
@@ -17,9 +20,10 @@ def run(flags: Flags, argv: list[str]) -> int:
     with Signals(PASSED_ON) as signals:
         command = Command(argv, signals, flags.get("--duration"))
         try:
-            profile = run_command(
-                argv, command.launch, flags.settings, flags.interval_s, command.should_stop, command.ending
-            )
+            with live_view(_SHARE_OF_ROWS) as show:
+                profile = run_command(
+                    argv, command.launch, flags.settings, flags.interval_s, command.should_stop, command.ending, show
+                )
             if command.out_of_time:
                 command.end()
             saved = save_and_report(profile._record, output, sys.stderr)
