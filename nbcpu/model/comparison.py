@@ -17,6 +17,7 @@ from nbcpu.model.profile import Profile
 NOISE_SHARE = 0.1  # of the smaller time: the same work takes that much longer with a cold cache or a slower clock
 NOISE_S = 0.02  # two scheduler ticks
 NOISE_SIGMAS = 3  # of the sampling error. With two, one in twenty unchanged functions would seem changed
+_ENOUGH_STACKS = 0.8  # of the CPU time; with less, a function may seem to have shrunk because it was not seen
 _SPLIT_ERROR = 0.05  # of the CPU time: how well it is divided into spin, system time and the rest
 
 
@@ -91,7 +92,9 @@ def compare(before: Profile, after: Profile, names: tuple[str, str] = ("before",
     has_stacks = [bool(trees_of(run)) for run in runs]
     functions = _functions(calls, has_stacks) if any(has_stacks) else None
     changes = _findings(before, after), _settings(before, after)
-    return Comparison(_totals(before, after), functions, *changes, runs, names, calls if all(has_stacks) else None)
+    return Comparison(
+        _totals(before, after, calls), functions, *changes, runs, names, calls if all(has_stacks) else None
+    )
 
 
 def is_noise(before_s: float, after_s: float, doubt_s: float = 0.0) -> bool:
@@ -116,11 +119,11 @@ def _change(before: float | None, after: float | None, doubt_s: float = 0.0) -> 
     return Change(before, after, ratio, is_noise(before, after, doubt_s))
 
 
-def _totals(before: Profile, after: Profile) -> Totals:
+def _totals(before: Profile, after: Profile, calls: SharedCalls) -> Totals:
     old, new = before.summary, after.summary
     held_up_s = _held_up_s(after if new.wall_s > old.wall_s else before)
     wall = _change(old.wall_s, new.wall_s, held_up_s)
-    notices = _notices(before, after)
+    notices = _notices(before, after, calls)
     if wall.within_noise and not is_noise(old.wall_s, new.wall_s):
         notices.append("Other processes held up the slower run, which could explain the difference in wall time.")
     doubt_s = _SPLIT_ERROR * max(old.cpu_s or 0, new.cpu_s or 0)
@@ -139,14 +142,16 @@ def _held_up_s(run: Profile) -> float:
     return max(delays)
 
 
-def _notices(before: Profile, after: Profile) -> list[str]:
+def _notices(before: Profile, after: Profile, calls: SharedCalls) -> list[str]:
     notices = []
-    for which, run in (("first", before), ("second", after)):
+    for which, run, times in (("first", before, calls.before), ("second", after, calls.after)):
         if run.summary.outcome != "ok":
             ending = "failed" if run.summary.outcome == "error" else "was interrupted"
             notices.append(f"The {which} run {ending}, so the two may not have done the same work.")
         if not trees_of(run):
             notices.append(f"The {which} run has no stacks, so functions cannot be compared.")
+        elif (seen_s := sum(times.cpu_s)) < _ENOUGH_STACKS * (cpu_s := run.summary.cpu_s or 0.0) - NOISE_S:
+            notices.append(f"The {which} run's stacks cover only {seen_s / cpu_s:.0%} of its CPU time.")
     if all(models := [before.machine.model, after.machine.model]) and models[0] != models[1]:
         notices.append(f"The runs were on different processors: {models[0]}, then {models[1]}.")
     if before.summary.spin_method != after.summary.spin_method:

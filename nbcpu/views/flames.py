@@ -18,7 +18,7 @@ from nbcpu.model.call_tree import ROOT, Code
 from nbcpu.model.comparison import Comparison
 from nbcpu.model.merge import start_offsets
 from nbcpu.model.profile import Profile
-from nbcpu.views.functions import calls_of, function_name, function_place
+from nbcpu.views.functions import calls_of, coverage, function_name, function_place
 from nbcpu.views.tables import thread_groups
 from nbcpu.views.verdict import hosts_of, is_brief
 from nbcpu.views.words import clean
@@ -165,7 +165,7 @@ def payload_of(flames: Flames) -> dict[str, Any]:
         levels, lanes, lane_of = _lanes(record)
         is_thinned = sum(len(tree.node) for _, tree in trees_of(record)) > _MOST_ROWS
         rows = sorted(_rows(record, flames, lane_of, is_thinned))
-        more = {"levels": levels, "lanes": lanes, "thinned": is_thinned}
+        more = {"levels": levels, "lanes": lanes, "thinned": is_thinned, "coverage": coverage(record)}
         more["estimated"] = record.summary.spin_method != "measured"
     nodes, lane_column, slices, *amounts = zip(*rows, strict=True)
     units = [sum(column) / max(50 * len(rows), 1e6) or 1.0 for column in amounts]  # whole numbers pack better

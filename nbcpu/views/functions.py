@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from nbcpu.model.call_graph import CELL, CallGraph, Times, short_path
 from nbcpu.model.call_tree import Code
-from nbcpu.model.profile import Profile
+from nbcpu.model.profile import SHORTEST_RATE_S, Profile
 from nbcpu.views.tables import Table
-from nbcpu.views.words import UNKNOWN, about, seconds
+from nbcpu.views.words import UNKNOWN, about, percent, seconds, share
 
 _LEAST_SHARE = 0.005
+_NEARLY_ALL = 0.9
 _MOST_UNSPLIT = 0.1  # of a function's CPU time; with more, its spin is only a lower bound
 
 
@@ -54,6 +55,15 @@ def function_place(code: Code) -> str:
     return "/".join(path.split("/")[-1 if code.is_users else -3 :]) + (f":{line}" if line else "")
 
 
+def coverage(profile: Profile) -> str:
+    """A sentence, if much of the CPU time is under no stack."""
+    cpu_s = profile.summary.cpu_s or 0.0
+    seen_s = sum(calls_of(profile).times.cpu_s)
+    if seen_s >= _NEARLY_ALL * cpu_s - SHORTEST_RATE_S:
+        return ""
+    return f"Stacks were read for {percent(share(seen_s, cpu_s))} of the CPU time."
+
+
 def functions_table(profile: Profile, most: int = 10) -> Table:
     """Over all threads, processes and hosts. A function of the user's also earns its row by what it calls."""
     graph, _, times = calls_of(profile)
@@ -74,6 +84,6 @@ def functions_table(profile: Profile, most: int = 10) -> Table:
         place = [function_name(code), function_place(code), "yours" * code.is_users]
         rows.append([*place, seconds(cpu.own[at]), seconds(cpu.total[at]), spun, seconds(wall.total[at])])
         order.append([None, None, None, *(round(sums[at], 6) for sums in (cpu.own, cpu.total, spin.total, wall.total))])
-    note = "Sampled, so estimates. Self leaves out what a function calls. Times are summed over threads."
+    note = f"Sampled, so estimates, and summed over threads. Self leaves out callees. {coverage(profile)}".strip()
     columns = ["function", "in", "", "self CPU", "total CPU", "spin", "wall"]
     return Table("Functions", columns, "cwtnnnn", rows, note if rows else "", order=order)

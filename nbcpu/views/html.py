@@ -81,7 +81,8 @@ def _title(record: Record) -> str:
         return "Search for settings" if isinstance(record, Tuning) else "Threads"
     if record.parts:
         return f"{len(record.parts)} hosts: {_title(record.parts[0])}"
-    longest = max((line for line in record.lines if line.source.strip()), key=lambda line: line.wall_s, default=None)
+    lines = (line for line in record.lines if line.source.strip())
+    longest = max(lines, key=lambda line: max(line.wall_s, line.cpu_s or 0), default=None)
     named = f": {longest.source.strip()}" if longest else time.strftime(" of %F %T", time.localtime(record.started_at))
     return record.title or record.kind.title() + named
 

@@ -4,11 +4,11 @@ import dataclasses
 import random
 from array import array
 
-from nbcpu.model.call_tree import ROOT, CallTree, Code
+from nbcpu.model.call_tree import ROOT, Call, CallTree, Code, StackTime, call_tree
 from nbcpu.model.merge import merge
 from tests import built
 
-STEP = "<cell>:2 train:5 torch/nn/module.py/_call_impl:9 torch/nn/linear.py/forward:7"
+STEP = "<cell>:2 train:5 torch/nn/module.py/_call_impl:9 torch/nn/module.py/dispatch:4 torch/nn/linear.py/forward:7"
 
 
 def training(load_s=0.3, step_s=0.2, **changes):
@@ -26,6 +26,16 @@ def training(load_s=0.3, step_s=0.2, **changes):
         *spread(1, f"{STEP} libmkl.so!sgemm", range(5, 10), cpu_s=step_s),
         *spread(1, f"{STEP} libgomp.so!barrier", range(5, 10), cpu_s=0.1, spin_s=0.1),
     )
+
+
+def with_calls(record, *stacks, samples=1000):
+    """Each stack is its CPU time and then its codes."""
+    times = (StackTime(0, tuple(map(Call, codes)), 0, cpu_s, 0.0, cpu_s, samples) for cpu_s, *codes in stacks)
+    return dataclasses.replace(record, call_tree=call_tree(times, 1.0))
+
+
+def with_names(record, text):
+    return with_calls(record, (1.0, Code(text, text, 1, is_users=True), Code(text, library=text)))
 
 
 def with_random_stacks(record, nodes, rows, seed=0):

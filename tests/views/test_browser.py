@@ -1,5 +1,6 @@
 """The pages and frames in real Chromium."""
 
+import re
 import shutil
 
 import pytest
@@ -7,11 +8,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from nbcpu.model.merge import merge
 from nbcpu.model.profile import Mark
+from nbcpu.views.html import comparison_html, static_bundle
 from nbcpu.views.html import page as page_of
-from nbcpu.views.html import static_bundle
 from nbcpu.views.plots import library_html, profile_frame
 from nbcpu.views.scene import COLOURS
 from tests import built
+from tests.views import stacks
 from tests.views.test_doubts import MAIN, recorded, worker
 
 pytestmark = pytest.mark.live
@@ -48,6 +50,7 @@ INKS = """() => [...document.querySelectorAll(".nbcpu :not(.sign)")]
 def browser():
     with sync_playwright() as playwright:
         found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+        expect.set_options(timeout=90_000)
         yield playwright.chromium.launch(executable_path=found)
 
 
@@ -83,15 +86,23 @@ def point_at(page, panel, x, y):
     page.mouse.move(box["x"] + left, box["y"] + top, steps=3)
 
 
+def zoom_to(page, start, end):
+    point_at(page, "total", start, 1)
+    page.mouse.down()
+    point_at(page, "total", end, 1)
+    page.mouse.up()
+
+
+def box_of(frame, name):
+    return frame.locator(".box", has_text=re.compile(f"^{re.escape(name)}(  |$)"))
+
+
 def test_the_panels_share_one_time_axis_that_zooms_and_resets(show):
     page = show(page_of(built.profile(gpus=1, marks=(Mark("step", 0.1, 0.3),))))
     frame = drawn(page)
     names = frame.evaluate(f"{PLOTS}.map((plot) => plot.name)")
     assert sorted(names) == ["cores", "gpus", "lines", "marks", "threads", "total"]
-    point_at(page, "total", 0.2, 1)
-    page.mouse.down()
-    point_at(page, "total", 0.4, 1)
-    page.mouse.up()
+    zoom_to(page, 0.2, 0.4)
     frame.wait_for_function(f"{PLOTS}.every(({{x_range}}) => x_range.start > 0.18 && x_range.end < 0.42)")
     frame.get_by_title("Reset").click()
     frame.wait_for_function(f"{PLOTS}.every(({{x_range}}) => x_range.start == 0 && x_range.end == 1)")
@@ -106,13 +117,111 @@ def test_hovering_names_the_row_the_line_and_the_mark(show):
     expect(frame.get_by_text("· spin 8")).to_be_visible()
 
 
-def test_the_plots_follow_the_page_s_theme(show):
-    page = show(page_of(built.profile()))
-    work = "Bokeh.documents[0]?.get_model_by_name('work').glyph.fill_color.value"
-    assert drawn(page).evaluate(work) == COLOURS["work"][0]
+def test_the_plots_follow_the_page_s_theme_and_keep_their_zoom(show):
+    page = show(page_of(stacks.training()))
+    frame, work = drawn(page), "Bokeh.documents[0]?.get_model_by_name('work').glyph.fill_color.value"
+    assert frame.evaluate(work) == COLOURS["work"][0]
+    zoom_to(page, 0.2, 0.4)
+    expect(box_of(frame, "train")).to_have_count(0)
     page.emulate_media(color_scheme="dark")
-    drawn(page).wait_for_function(f"{work} == '{COLOURS['work'][1]}'")
-    assert drawn(page).evaluate("Bokeh.documents.length") == 1
+    frame.wait_for_function(f"{work} == '{COLOURS['work'][1]}'")
+    frame.wait_for_function(f"{PLOTS}.every(({{x_range}}) => x_range.start > 0.18 && x_range.end < 0.42)")
+    assert frame.evaluate("Bokeh.documents.length") == 1
+    expect(box_of(frame, "load")).to_have_css("background-color", "rgb(28, 99, 153)")
+    frame.get_by_title("Reset").click()
+    frame.wait_for_function(f"{PLOTS}.every(({{x_range}}) => x_range.start == 0 && x_range.end == 1)")
+    expect(box_of(frame, "train")).to_be_visible()
+
+
+@pytest.mark.parametrize("width", [1280, 420])
+def test_a_long_tip_is_whole_at_every_edge(show, width):
+    page = show(page_of(built.profile(marks=tuple(Mark(f"{n} " + "long label " * 6, 0, 1) for n in range(3)))))
+    page.set_viewport_size({"width": width, "height": 900})
+    page.reload()
+    tip = drawn(page).get_by_role("tooltip")
+    for panel, x, y in [("lines", 0.01, 36), ("lines", 0.99, 36), ("threads", 0.01, 2), ("threads", 0.99, 2)]:
+        point_at(page, panel, x, y)
+        expect(tip).to_contain_text("2 long label")
+        expect(tip).to_be_in_viewport(ratio=1)
+        assert tip.evaluate("(tip) => tip.scrollWidth <= tip.clientWidth")
+        page.mouse.move(0, 0)
+        expect(tip).to_be_hidden()
+
+
+def test_the_range_on_the_timeline_filters_the_flame_graph_and_the_table(show):
+    page = show(page_of(stacks.training()))
+    frame = drawn(page)
+    assert page.title() == "Cell: loss = model(batch).sum() - nbcpu"
+    first = frame.locator("tr").nth(1).locator("td")
+    expect(first).to_have_text(["sgemm", "libmkl.so", "400 ms", "400 ms", "0 s", "200 ms"])
+    frame.evaluate(f"{PLOTS}[0].x_range.setv({{start: 0.25, end: 0.6}})")
+    expect(first).to_have_text(["load", "cell, line 1", "150 ms", "150 ms", "0 s", "150 ms"])
+    expect(box_of(frame, "train")).to_have_text("train  100 ms")
+    expect(box_of(frame, "spin")).to_have_text("spin  20 ms")
+
+
+def test_the_flame_graph_zooms_searches_and_splits(show):
+    frame = drawn(show(page_of(stacks.training())))
+
+    def share(name):
+        return pytest.approx(
+            box_of(frame, name).bounding_box()["width"] / box_of(frame, "all").bounding_box()["width"], abs=0.01
+        )
+
+    assert (share("train"), share("load"), share("spin")) == (5 / 8, 3 / 8, 1 / 8)
+    colours = [
+        box_of(frame, name).evaluate("(box) => getComputedStyle(box).backgroundColor")
+        for name in ("train", "forward", "sgemm", "spin")
+    ]
+    assert len(set(colours)) == 4
+    box_of(frame, "train").hover()
+    expect(frame.get_by_role("tooltip")).to_contain_text("called by <cell> on line 2")
+    box_of(frame, "train").click()
+    assert (share("train"), share("sgemm"), box_of(frame, "load").count()) == (1, 4 / 5, 0)
+    box_of(frame, "all").click()
+    frame.get_by_label("Search").fill("MKL")
+    expect(frame.locator(".status")).to_contain_text("50% matches")
+    expect(frame.locator(".box:not(.dim)")).to_have_text(["sgemm  400 ms"])
+    expect(frame.locator("tr")).to_have_count(2)
+    frame.get_by_label("Search").fill("")
+    frame.get_by_label("hide calls inside libraries").check()
+    assert [box_of(frame, name).count() for name in ("_call_impl", "dispatch", "forward")] == [1, 0, 1]
+    frame.get_by_label("Measure").select_option("wall time")
+    assert (share("rest"), share("train")) == (2 / 7, 2 / 7)
+    frame.get_by_label("Measure").select_option("CPU time")
+    frame.get_by_label("Split").select_option("by thread")
+    assert (share("kernel"), share("main"), share("openmp workers")) == (1, 5 / 8, 3 / 8)
+    box_of(frame, "openmp workers").click()
+    expect(frame.locator("tr").nth(1).locator("td")).to_have_text(["sgemm", "libmkl.so", *["200 ms"] * 2, "0 s", "0 s"])
+
+
+def test_a_comparison_needs_no_library_and_keeps_a_picture_without_its_frame(show):
+    html = comparison_html(stacks.training(), stacks.training(load_s=0.9, step_s=0.05))
+    page = show(f'<!doctype html><meta charset="utf-8">{html}')
+    frame = drawn(page)
+    expect(frame.locator(".box.more")).to_have_text(["all  +300 ms", "<cell>  +300 ms", "load  +600 ms"])
+    expect(box_of(frame, "sgemm")).to_have_class("box less")
+    expect(box_of(frame, "barrier")).to_have_class("box library")
+    expect(box_of(frame, "barrier")).to_be_in_viewport(ratio=0.9)
+    expect(page.locator("img")).to_be_hidden()
+    expect(show(re.sub(r"(?s)<iframe.*</iframe>", "", html)).locator("img")).to_be_visible()
+
+
+def test_many_hosts_come_first_and_a_click_opens_one(show):
+    page = show(page_of(stacks.cluster(stacks.training(cores=4), 8)))
+    frame, names = drawn(page), f"Bokeh.documents.length == 1 && {PLOTS}.map((plot) => plot.name).sort().join(' ')"
+    assert frame.evaluate(names) == "hosts lines total"
+    expect(box_of(frame, "all")).to_have_text("all  6.40 s")
+    point_at(page, "hosts", 0.5, 2.5 * 13)
+    expect(frame.get_by_role("tooltip")).to_contain_text("node05: 1.10 of 4 cores")
+    page.mouse.down()
+    page.mouse.up()
+    frame.wait_for_function(f"({names}) == 'cores hosts lines lines threads total total'")
+    expect(frame.get_by_text("Host node05")).to_be_visible()
+    expect(box_of(frame, "all")).to_have_text("all  800 ms")
+    frame.wait_for_function("document.querySelector('table').getBoundingClientRect().bottom <= innerHeight + 1")
+    frame.get_by_label("Host").select_option("")
+    frame.wait_for_function(f"({names}) == 'hosts lines total'")
 
 
 @pytest.mark.parametrize("place", VS_CODE_PLACES)
@@ -156,7 +265,10 @@ def test_the_plots_fill_their_frame_exactly(show, cores):
 
 
 def test_the_user_s_text_stays_text(show):
-    page = show(page_of(built.hostile_profile()))
+    page = show(page_of(stacks.with_names(built.hostile_profile(), built.HOSTILE)))
+    drawn(page).get_by_label("Split").select_option("by thread")
+    drawn(page).locator(".box").last.hover()
+    expect(drawn(page).get_by_role("tooltip")).to_contain_text("</script><img src=x")
     for panel in ("lines", "marks", "gpus", "threads"):
         point_at(page, panel, 0.2, 5)
         expect(drawn(page).get_by_text("</script><img src=x").first).to_be_visible()

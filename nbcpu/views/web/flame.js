@@ -187,6 +187,7 @@ function flameGraph(data) {
       state.host, ...groups, !size(tree) && "no samples",
       state.search && size(tree) && `${percent(found(tree) / size(tree))} matches`,
       data.thinned && (state.range || state.host || state.depth) && "from thinned samples",
+      data.coverage,
       !state.range && !compared && "drag across a plot above to choose a range",
     ].filter(Boolean).join(" · ")
   }
@@ -206,6 +207,10 @@ function flameGraph(data) {
     splits.length ? choice("Split", [[0, "all together"], ...splits], 0, (value) => update({depth: +value, zoom: []})) : "",
     element("label", "", fold, "hide calls inside libraries"), search,
     ...data.legend.map(([colour, label]) => element("span", "", swatch(colour), label)))
-  addEventListener("resize", () => tree && update({}))
+  let width = innerWidth
+  addEventListener("resize", () => {
+    if (tree && width != innerWidth) update({})
+    width = innerWidth
+  })
   return {root: classed("flames", controls, status, graph, table), filter: update}
 }
