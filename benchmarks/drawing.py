@@ -60,8 +60,9 @@ def main() -> None:
         "the same, every value random": built.with_noise(large),
         "an hour on 128 cores": built_run(128, 3600)[0],
         "64 workers, 20,000 stacks in 300,000 rows": with_random_stacks(host, 20_000, 300_000),
-        "64 hosts of 64 cores, 2048 bins, 10,000 rows each": cluster(with_random_stacks(host, 5000, 10_000), 64),
-        "the same hosts, every value random": cluster(with_random_stacks(built.with_noise(host), 5000, 10_000), 64),
+        "64 hosts of 64 cores, 2048 bins and 10,000 rows each, all random": cluster(
+            with_random_stacks(host, 5000, 10_000), 64, noisy=True
+        ),
     }
     print("| profile | text and picture | page | in Chromium | in a notebook | page size | .nbcpu size |")
     print("|---|---:|---:|---:|---:|---:|---:|")

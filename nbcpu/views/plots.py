@@ -29,7 +29,7 @@ from nbcpu.views.scene import COLOURS, GAMMA, MOST_STACKED_HOSTS, Scene, rebinne
 from nbcpu.views.words import clean
 
 _MOST_COLUMNS = 2048
-_MOST_PAYLOAD_BYTES = 1_200_000  # with BokehJS and the picture, a page stays under 2 MB
+_MOST_PAYLOAD_BYTES = 1_100_000  # with BokehJS, the tables and the still copy, a saved result stays under 2 MB
 _MOST_CELLS = 700_000  # in the heat maps of hosts that open on request: even pure noise then nearly fits
 _MOST_OPENING_HOSTS = 128
 _MOST_MARKS = 2000  # that tooltips can name

@@ -6,6 +6,7 @@ from array import array
 
 from nbcpu.model.call_tree import ROOT, Call, CallTree, Code, StackTime, call_tree
 from nbcpu.model.merge import merge
+from nbcpu.model.timeline import CoreTrack, Series, ThreadTrack
 from tests import built
 
 STEP = "<cell>:2 train:5 torch/nn/module.py/_call_impl:9 torch/nn/module.py/dispatch:4 torch/nn/linear.py/forward:7"
@@ -63,10 +64,22 @@ def with_random_stacks(record, nodes, rows, seed=0):
     return dataclasses.replace(record, call_tree=tree)
 
 
-def cluster(host, count):
-    """Copies of one host under other names, each starting a little later."""
-    parts = []
+def cluster(host, count, noisy=False):
+    """Copies of one host under other names, each starting a little later.
+
+    With `noisy` each has its own random load, which holds for a hundredth of the run: the worst case for packing.
+    """
+    rng, line, parts = random.Random(0), host.timeline, []
+    levels = [array("f", [n / 50 * line.step_s]) * (line.length // 100 + 1) for n in range(50)]
+
+    def noise(most):
+        return Series(0, array("f", b"".join(rng.choices(levels[:most], k=100)))[: line.length])
+
     for n in range(count):
+        if noisy:
+            cores = tuple(CoreTrack(track.cpu, noise(30), noise(20)) for track in line.cores)
+            threads = tuple(ThreadTrack(track.thread, noise(50), noise(25)) for track in line.threads)
+            host = dataclasses.replace(host, timeline=dataclasses.replace(line, cores=cores, threads=threads))
         machine = dataclasses.replace(host.machine, host=f"node{n:02}")
         parts.append(dataclasses.replace(host, machine=machine, started_at=host.started_at + n / 1000, findings=()))
     return merge(parts)

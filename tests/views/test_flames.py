@@ -174,10 +174,9 @@ def test_the_overview_of_hosts_keeps_their_totals_and_places_them_in_time():
 
 
 def test_64_noisy_hosts_of_64_cores_are_a_small_page():
-    host = stacks.with_random_stacks(built.with_noise(built.profile(64, 64, 128, processes=8)), 5000, 2000)
-    record = stacks.cluster(host, 64)
-    assert len(page(record).encode()) < 2_000_000
-    assert len(json.dumps(static_bundle(record))) < 300_000
+    host = stacks.with_random_stacks(built.profile(64, 64, 128, processes=8), 5000, 2000)
+    record = stacks.cluster(host, 64, noisy=True)
+    assert len(page(record).encode()) + len(json.dumps(static_bundle(record))) < 2_000_000
     assert len(plain_text(record).splitlines()) < 160
 
 
