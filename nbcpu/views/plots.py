@@ -30,7 +30,7 @@ from nbcpu.views.words import clean
 
 _MOST_COLUMNS = 2048
 _MOST_PAYLOAD_BYTES = 1_100_000  # with BokehJS, the tables and the still copy, a saved result stays under 2 MB
-_MOST_CELLS = 700_000  # in the heat maps of hosts that open on request: even pure noise then nearly fits
+_MOST_CELLS = 1_000_000  # at first, in the heat maps of the hosts that open on request
 _MOST_OPENING_HOSTS = 128
 _MOST_MARKS = 2000  # that tooltips can name
 _CHARACTERS = [ord("(") + min(percent, 100) // 2 for percent in range(256)]  # in steps of 2%
