@@ -15,6 +15,7 @@ from typing import Any
 
 from nbcpu.api.files import PathName, load_profile, save_profile
 from nbcpu.api.result import Result
+from nbcpu.clusters.hint import with_hint
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.model import profile as records
 from nbcpu.model.codec import to_plain
@@ -92,7 +93,7 @@ class Recording:
         self.recorder = Recorder(interval_s, cell, kind)
         self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
 
-    def draw_frames(self) -> Callable[[], tuple[str, float]]:
+    def draw_frames(self) -> Callable[[], tuple[str | records.Profile, float]]:
         """Call it before `start`. Each call of its result gives the live view's HTML, and the time until the next."""
         self.recorder.drawer = "nbcpu.api.live"
 
@@ -103,17 +104,25 @@ class Recording:
         return frame
 
     def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
-        return Profile(diagnose(with_source(self.recorder.stop(outcome, notices))))
+        return Profile(diagnose(with_hint(with_source(self.recorder.stop(outcome, notices)))))
+
+
+def recording_of(interval_s: float, cell: Cell, kind: str, cluster: object = None) -> Recording:
+    if cluster is None:
+        return Recording(interval_s, cell, kind)
+    from nbcpu.api.clusters import ClusterRecording
+
+    return ClusterRecording(interval_s, cell, kind, cluster)
 
 
 class _Block:
-    def __init__(self, interval_s: float) -> None:
-        self._interval_s = interval_s
+    def __init__(self, interval_s: float, cluster: object) -> None:
+        self._interval_s, self._cluster = interval_s, cluster
 
     def __enter__(self) -> Profile:
         code = _holder_of_block(sys._getframe(1)).f_code
         cell = Cell(code.co_filename, "".join(linecache.getlines(code.co_filename)), code.co_name)
-        self._recording, self._result = Recording(self._interval_s, cell, "block"), _Unfinished()
+        self._recording, self._result = recording_of(self._interval_s, cell, "block", self._cluster), _Unfinished()
         self._recording.start()
         return self._result
 
@@ -136,14 +145,14 @@ def _holder_of_block(frame: FrameType) -> FrameType:
     return frame
 
 
-def profile(interval_ms: float = 10) -> _Block:
-    """Profile a block: this process and all its descendants.
+def profile(interval_ms: float = 10, *, cluster: object = None) -> _Block:
+    """Profile a block: this process and all its descendants, and the workers of `cluster`, a Dask client or "ray".
 
     with nbcpu.profile() as p:
         train()
     print(p)
     """
-    return _Block(parse_interval(interval_ms))
+    return _Block(parse_interval(interval_ms), cluster)
 
 
 class _Mark(contextlib.ContextDecorator):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from nbcpu.api.result import Result
+from nbcpu.model.errors import BadValueError
 from nbcpu.model.threads import Pool, Thread, ThreadReport
 from nbcpu.runtimes.environment import start_environment
 from nbcpu.system.affinity import allowed_cpus, resolve
@@ -34,8 +35,17 @@ class Threads(Result[ThreadReport]):
     findings: tuple[Finding, ...]
 
 
-def threads(check: bool = False) -> Threads:
-    """What `%threads` shows. With `check`, also test whether a heavy product reaches every allowed core."""
+def threads(check: bool = False, *, cluster: object = None) -> Threads:
+    """What `%threads` shows. With `check`, also test whether a heavy product reaches every allowed core.
+
+    With `cluster`, a Dask client or "ray", it is about the workers instead.
+    """
+    if cluster is not None:
+        from nbcpu.api.clusters import cluster_threads
+
+        if check:
+            raise BadValueError("the check runs in this process, so it cannot go with a cluster")
+        return cluster_threads(cluster)
     from nbcpu.api.check import with_check
     from nbcpu.diagnosis.diagnose import diagnose_threads
     from nbcpu.runtimes.snapshot import take_snapshot

@@ -16,6 +16,7 @@ from nbcpu.experiments.search.tuner import Tuner, most_runs
 from nbcpu.experiments.trials.runner import TrialRunner
 from nbcpu.experiments.workloads import CommandWorkload, FunctionWorkload, Workload
 from nbcpu.model import tuning as records
+from nbcpu.model.errors import BadValueError
 from nbcpu.system import current_system
 
 __all__ = [
@@ -55,6 +56,7 @@ def tune(
     goal: str = "time",
     budget: float = 60,
     allow_writes: bool = False,
+    cluster: object = None,
 ) -> Tuning:
     """Find the best settings for `function`, and prove them against the current ones.
 
@@ -63,6 +65,7 @@ def tune(
         result = nbcpu.tune(train, threads=[1, 2, 4], params={"num_workers": [0, 4]})
 
     With none of `threads`, `wait`, `affinity` and `params`, it searches the first three.
+    With `cluster`, a Dask client or "ray", it calls `function` here, and searches the live workers' pool size.
     Ctrl-C ends the search, and the result has the trials so far.
     """
     request = parse_request(
@@ -76,6 +79,12 @@ def tune(
         goal=goal,
         budget=budget,
     )
+    if cluster is not None:
+        from nbcpu.api.clusters import tune_cluster
+
+        if not allow_writes:
+            raise BadValueError("on a cluster the function runs many times with no guard, so pass allow_writes=True")
+        return tune_cluster(cluster, function, request, _print_notice)
     return _search(FunctionWorkload(function, request.params), request, allow_writes, _print_notice)
 
 

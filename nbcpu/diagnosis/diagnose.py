@@ -20,18 +20,20 @@ Record = TypeVar("Record", Profile, ThreadReport)
 
 _FAULT = "{}, because of a fault in nbcpu: {!r}. Please report it with the profile."
 _GPU_IN_USE = 0.02  # of the wall time
+# These take a host's processes for one program and its process pool. A cluster's wait for each other across hosts.
+_NOT_FOR_CLUSTERS = ("loader-starved", "imbalance", "transfer-bound", "worker-churn", "stalled")
 
 
 def diagnose(profile: Profile) -> Profile:
-    found = _with_findings(profile, lambda: _in_profile(Facts(profile))) if profile.threads else profile
+    found = with_findings(profile, lambda: _in_profile(Facts(profile))) if profile.threads else profile
     return found if found.notices == profile.notices else dataclasses.replace(found, diagnosis_failed=True)
 
 
 def diagnose_threads(report: ThreadReport) -> ThreadReport:
-    return _with_findings(report, lambda: run_rules(lambda rule, found: rule.in_report(report)))
+    return with_findings(report, lambda: run_rules(lambda rule, found: rule.in_report(report)))
 
 
-def _with_findings(record: Record, run: Callable[[], tuple[list[Finding], dict[str, Exception]]]) -> Record:
+def with_findings(record: Record, run: Callable[[], tuple[list[Finding], dict[str, Exception]]]) -> Record:
     try:
         findings, errors = run()
         failures = {f"The check for `{code}` was not made": error for code, error in errors.items()}
@@ -42,8 +44,11 @@ def _with_findings(record: Record, run: Callable[[], tuple[list[Finding], dict[s
 
 
 def _in_profile(facts: Facts) -> tuple[list[Finding], dict[str, Exception]]:
+    skipped = _NOT_FOR_CLUSTERS if facts.profile.cluster else ()
     findings, errors = run_rules(
-        lambda rule, found: rule.in_profile(facts, found) if facts.wall_s >= rule.shortest_s else ()
+        lambda rule, found: (
+            rule.in_profile(facts, found) if facts.wall_s >= rule.shortest_s and rule.code not in skipped else ()
+        )
     )
     share = facts.gpu_share or 0.0
     if findings and share >= _GPU_IN_USE and all(finding.cause != "gpu" for finding in findings):

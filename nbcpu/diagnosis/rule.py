@@ -10,7 +10,7 @@ from typing import Any
 from nbcpu.diagnosis.facts import Facts
 from nbcpu.model.blame import Place
 from nbcpu.model.findings import Fix
-from nbcpu.model.profile import SHORTEST_JUDGED_S
+from nbcpu.model.profile import SHORTEST_JUDGED_S, Profile
 from nbcpu.model.threads import ThreadReport
 
 
@@ -52,10 +52,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Rule:
-    """Both functions are pure, and give any number of candidates. A None among those is passed over.
+    """Its functions are pure, and give any number of candidates. A None among those is passed over.
 
     `in_profile` also gets the candidates that earlier rules have found and that nothing has explained so far.
-    `in_report` serves `%threads`, where nothing has run.
+    `in_report` serves `%threads`, where nothing has run. `in_cluster` gets all the hosts of a cluster at once.
     """
 
     code: str
@@ -64,3 +64,4 @@ class Rule:
     in_profile: Callable[[Facts, Sequence[Candidate]], Iterable[Candidate | None]]
     in_report: Callable[[ThreadReport], Iterable[Candidate | None]] = lambda report: ()
     shortest_s: float = SHORTEST_JUDGED_S
+    in_cluster: Callable[[Profile], Iterable[Candidate | None]] = lambda profile: ()

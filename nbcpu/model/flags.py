@@ -115,6 +115,7 @@ FLAGS = (
     Flag("--budget SECONDS", _SEARCH, f"Stop searching then; {DEFAULT_BUDGET_S:g} by default.", values.parse_budget),
     Flag("--allow-writes", (*_CPUPROFILE, "%%cputune"), "Let runs in a new process change files that already exist."),
     Flag("--allow-writes", ("nbcpu tune",), "I know that it may overwrite files on every run: do not warn about that."),
+    Flag("--cluster NAME", _MAGICS, "Take in the workers of the Dask client in the variable NAME, or of ray."),
     Flag("--reset", ("%threads",), "Undo what %threads and Apply have set."),
     Flag("--check", ("%threads", "nbcpu threads"), "Test whether a heavy parallel product reaches every allowed core."),
 )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbcpu.model.capabilities import weakest
+from nbcpu.model.cluster import Cluster
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Library, Profile, Summary
 from nbcpu.model.settings import Settings
@@ -21,6 +22,7 @@ _BY_CLOCK = (
     "Hosts are placed in time by their own clocks, which nbcpu does not compare: under NTP they usually agree to some "
     "milliseconds, and without it they can be seconds apart. Do not infer the order of close events across hosts."
 )
+_LINED_UP = "The hosts' clocks were compared, and each host is placed in time to within {:.1f} ms."
 _BY_START = (
     "By the hosts' own clocks these recordings do not overlap: they are different runs, or the clocks disagree. "
     "Each is drawn from its own start, so times cannot be compared across hosts."
@@ -48,7 +50,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         libraries=_libraries(parts),
         gpus=tuple(gpu for part in parts for gpu in part.gpus),
         findings=tuple(sorted(findings, key=lambda finding: -(finding.cost_s or 0))),
-        notices=(_BY_CLOCK if _overlap(parts) else _BY_START, *_repeats(profiles), *_notices(parts)),
+        notices=(_on_clocks(parts), *_repeats(profiles), *_notices(parts)),
         kind=parts[0].kind,
         title=f"{len(parts)} hosts: {', '.join(part.machine.host for part in parts)}",
         sources=", ".join(dict.fromkeys(part.sources for part in parts)),
@@ -56,6 +58,7 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         started_at=min(part.started_at for part in parts),
         parts=tuple(parts),
         capabilities=weakest(part.capabilities for part in parts),
+        cluster=_cluster(parts),
     )
 
 
@@ -63,6 +66,20 @@ def start_offsets(parts: Sequence[Profile]) -> list[float]:
     """When each part starts on the shared time axis."""
     first = min(part.started_at for part in parts)
     return [part.started_at - first for part in parts] if _overlap(parts) else [0.0] * len(parts)
+
+
+def _cluster(parts: list[Profile]) -> Cluster | None:
+    each = [part.cluster for part in parts if part.cluster]
+    if len(each) < len(parts) or any(one.clock_error_s is None for one in each[1:]):  # they are separate recordings
+        return None
+    workers, tasks = (sum((getattr(one, name) for one in each), ()) for name in ("workers", "tasks"))
+    return Cluster(each[0].engine, workers, tasks, clock_error_s=max(one.clock_error_s or 0.0 for one in each))
+
+
+def _on_clocks(parts: list[Profile]) -> str:
+    if not _overlap(parts):
+        return _BY_START
+    return _LINED_UP.format(1000 * (cluster.clock_error_s or 0.0)) if (cluster := _cluster(parts)) else _BY_CLOCK
 
 
 def _overlap(parts: Sequence[Profile]) -> bool:
@@ -95,6 +112,9 @@ def _renamed(part: Profile, host: str) -> Profile:
         name: tuple(replace(row, host=host) for row in getattr(part, name))
         for name in ("cores", "threads", "processes", "pools", "pools_before", "gpus")
     }
+    if cluster := part.cluster:
+        workers, tasks = (tuple(replace(row, host=host) for row in rows) for rows in (cluster.workers, cluster.tasks))
+        tables["cluster"] = replace(cluster, workers=workers, tasks=tasks)  # type: ignore[arg-type]
     return replace(part, machine=replace(part.machine, host=host), **tables)
 
 

@@ -61,6 +61,10 @@ class Call:
         """Whether the profiled code itself has unloaded the extension."""
         return "cpuprofile" not in self.shell.magics_manager.magics["cell"]
 
+    @property
+    def namespace(self) -> dict[str, Any]:
+        return {**self.shell.user_ns, **(self._local_ns or {})}
+
     def compile(self) -> UserCell | None:
         """None after a syntax error, which is then the call's ending."""
         if not self.source.strip() and self.magic == "%cpuprofile":

@@ -33,7 +33,7 @@ _MODULES = {
 }
 MAGICS = [(magic.lstrip("%"), "cell" if magic.startswith("%%") else "line") for magic in _MODULES]
 # The modules that hold processes, files or widgets. One that was never imported holds none.
-_TO_SHUT_DOWN = ("nbcpu.notebook.widgets.registry", "nbcpu.api.profiling")
+_TO_SHUT_DOWN = ("nbcpu.notebook.widgets.registry", "nbcpu.api.clusters", "nbcpu.api.profiling")
 
 
 def shut_down() -> None:

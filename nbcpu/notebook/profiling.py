@@ -23,6 +23,11 @@ async def perform(call: Call) -> None:
     cell, settings = call.compile(), call.flags.settings
     if cell is None:
         return
+    cluster = None
+    if "--cluster" in call.flags:
+        from nbcpu.notebook.clusters import cluster_of
+
+        cluster = cluster_of(call)
     if "--fresh" in call.flags or settings.needs_new_process:
         from nbcpu.notebook.fresh import run_fresh
 
@@ -37,7 +42,8 @@ async def perform(call: Call) -> None:
 
         deliver = _deliverer(call, cell)
         with live_view(call) as view:
-            recorded = await run_recorded(cell, settings, call.flags.interval_s, view)  # raises only before the code
+            # It raises only before the code runs.
+            recorded = await run_recorded(cell, settings, call.flags.interval_s, view, cluster)
     except BadValueError:
         raise
     except Exception as error:

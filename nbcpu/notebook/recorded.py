@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nbcpu.api.profiling import Cell, Profile, Recording
+from nbcpu.api.profiling import Cell, Profile, recording_of
 from nbcpu.api.threads import limited
 from nbcpu.cells import Ending
 from nbcpu.model.settings import Settings
@@ -25,12 +25,14 @@ class Recorded:
     forked: bool = False  # this process is a child that ran on past the end of the code
 
 
-async def run_recorded(cell: UserCell, settings: Settings, interval_s: float, view: LiveView | None = None) -> Recorded:
+async def run_recorded(
+    cell: UserCell, settings: Settings, interval_s: float, view: LiveView | None = None, cluster: object = None
+) -> Recorded:
     """Raises only where the settings cannot be applied, and then before the code runs."""
     result, pid = Recorded(), os.getpid()
     with InterruptHold() as hold, contextlib.ExitStack() as restore:
-        not_set = restore.enter_context(limited(settings.threads, settings.affinity))
-        recording = Recording(interval_s, Cell(cell.filename, cell.source), "cell")
+        not_set = restore.enter_context(_limited(settings, cluster))
+        recording = recording_of(interval_s, Cell(cell.filename, cell.source), "cell", cluster)
         if view:
             view.follow(recording.draw_frames())
         started = _attempt(recording.start, "the recording could not start", result)
@@ -47,6 +49,14 @@ async def run_recorded(cell: UserCell, settings: Settings, interval_s: float, vi
         _attempt(restore.close, "the kernel's settings could not be restored", result)
         result.interrupted = hold.arrived
     return result
+
+
+def _limited(settings: Settings, cluster: object) -> contextlib.AbstractContextManager[tuple[str, ...]]:
+    if cluster is None:
+        return limited(settings.threads, settings.affinity)
+    from nbcpu.api.clusters import limited_workers
+
+    return limited_workers(cluster, settings.threads)
 
 
 def _attempt(step: Callable[[], object], failure: str, result: Recorded) -> bool:

@@ -11,6 +11,11 @@ from nbcpu.notebook.showing import show_threads
 
 
 async def perform(call: Call) -> None:
+    if "--cluster" in call.flags:
+        from nbcpu.notebook.clusters import perform_threads
+
+        perform_threads(call)
+        return
     settings = call.flags.settings
     if settings.affinity:
         resolve_affinity(settings.affinity)

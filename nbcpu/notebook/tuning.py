@@ -14,6 +14,11 @@ from nbcpu.views.terminal import progress_text
 
 
 async def perform(call: Call) -> None:
+    if "--cluster" in call.flags:
+        from nbcpu.notebook.clusters import perform_tuning
+
+        perform_tuning(call)
+        return
     request = request_from(call.flags, literal_params=True)
     cell = call.compile()
     if cell is None:

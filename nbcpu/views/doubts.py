@@ -22,7 +22,10 @@ _TRY_PASSIVE = "compare with a run under `--wait passive`: CPU time that goes aw
 
 def unchecked(profile: Profile) -> list[str]:
     """Sentences on what was not seen and could hide a problem, each with the step that would settle it."""
-    return list(dict.fromkeys(text for host in profile.parts or (profile,) for text in _unchecked_on(host)))
+    texts = [text for host in profile.parts or (profile,) for text in _unchecked_on(host)]
+    if profile.cluster and profile.cluster.is_partial:
+        texts.append("Not all of the cluster's work was recorded: the first notice below says why.")
+    return list(dict.fromkeys(texts))
 
 
 def has_large_spin(profile: Profile) -> bool:

@@ -16,6 +16,7 @@ from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.views import differences, tables, verdict
+from nbcpu.views.clusters import tasks_table, workers_table
 from nbcpu.views.comparisons import trials_table
 from nbcpu.views.functions import functions_table
 from nbcpu.views.machine import report_facts, run_facts
@@ -143,6 +144,7 @@ def _profile(profile: Profile, lead_with_threads: bool, compact: bool) -> Layout
         has_many = len(profile.parts) > _MOST_LISTED_HOSTS
         layout[Slot.PLOTS] = [Plots(profile), Folded("Hosts", [hosts])] if has_many else [hosts, Plots(profile)]
         layout[Slot.DETAILS] = [
+            tasks_table(profile.cluster),
             Folded("Functions", [functions_table(profile)], is_plotted=True),
             Folded("Lines", [tables.lines_table(profile)] if profile.lines else [], opened=troubled),
             Folded("Threads, pools, libraries and machine", more),
@@ -180,16 +182,16 @@ def _threads(report: ThreadReport, compact: bool) -> Layout:
     if check := report.check:
         severity, headline = ("ok", "Check passed") if check.passed else ("problem", "Check failed")
         opening.append(Message([check.message], severity, headline))
+    details: list[Block] = [tables.loaded_pools_table(report.pools)]
+    if report.cluster:
+        details.insert(0, workers_table(report, report.cluster))
+    else:
+        details.append(tables.owners_table(report.threads))
+        details.append(Folded("Each thread", [] if compact else [tables.each_thread_table(report.threads)]))
     return {
         Slot.OPENING: opening,
         Slot.FINDINGS: [Advice(finding) for finding in report.findings],
-        Slot.DETAILS: [
-            tables.loaded_pools_table(report.pools),
-            tables.owners_table(report.threads),
-            Folded("Each thread", [] if compact else [tables.each_thread_table(report.threads)]),
-            Facts("Machine", report_facts(report)),
-            Notices(report.notices),
-        ],
+        Slot.DETAILS: [*details, Facts("Machine", report_facts(report)), Notices(report.notices)],
     }
 
 

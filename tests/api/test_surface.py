@@ -20,13 +20,13 @@ from tests import built
 
 NAMES = "NbcpuError Profile Threads Tuning __version__ compare load mark profile threads tune"
 SIGNATURES = {
-    "profile": "(interval_ms=10)",
+    "profile": "(interval_ms=10, *, cluster=None)",
     "mark": "(label)",
     "load": "(path)",
     "compare": "(before, after)",
-    "threads": "(check=False)",
+    "threads": "(check=False, *, cluster=None)",
     "tune": "(function, *, threads=None, wait=None, affinity=None, params=None, env=None, unset=None, jobs=1, "
-    "goal='time', budget=60, allow_writes=False)",
+    "goal='time', budget=60, allow_writes=False, cluster=None)",
     "Profile.save": "(self, path)",
     "Profile.to_dict": "(self)",
     "Profile.to_frame": "(self, table)",
@@ -61,14 +61,15 @@ ROWS = {
     "Tuning.recipe.jobs.0": "env code",
 }
 OF_CPUPROFILE = (
-    "-o --quiet --interval --threads --wait --affinity --env --unset --fresh --allow-writes --save --against"
+    "-o --quiet --interval --threads --wait --affinity --env --unset --fresh --allow-writes --save --against --cluster"
 )
 MAGICS = {
     "%cpuprofile": OF_CPUPROFILE,
     "%%cpuprofile": OF_CPUPROFILE,
-    "%threads": "-o --quiet --affinity --reset --check",
-    "%%threads": "-o --quiet --affinity",
-    "%%cputune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget",
+    "%threads": "-o --quiet --affinity --reset --check --cluster",
+    "%%threads": "-o --quiet --affinity --cluster",
+    "%%cputune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget "
+    "--cluster",
 }
 VERBS = {
     "run": "-o --duration --interval --threads --wait --affinity --env --unset",

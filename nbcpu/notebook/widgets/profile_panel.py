@@ -48,7 +48,7 @@ class ProfilePanel(Panel):
         first = Run(FIRST_RUN, asked, record)
         parts = [self._verdict, self._findings, self._plots, self._details]
         # Keeping a function's locals for a later re-run would keep alive what the function has let go.
-        self._can_rerun = not cell.in_function
+        self._can_rerun = not (cell.in_function or record.cluster)  # and a copy has no connection to a cluster
         if self._can_rerun:
             self._runs = RunList(first, self._choose)
             self._reruns = Reruns(self.registry, cell, first, self.activity, self._runs.add)

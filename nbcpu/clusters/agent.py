@@ -1,0 +1,180 @@
+"""What the kernel can ask of a process in the cluster. Runs in that process, on threads that run no tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import pickle
+import platform
+import threading
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from nbcpu.clusters.engine import Site, Survey
+from nbcpu.clusters.sizing import Sizing
+from nbcpu.model.cluster import EngineName
+from nbcpu.model.errors import NbcpuError
+from nbcpu.runtimes.traits import is_message_passing
+from nbcpu.system import current_system
+
+if TYPE_CHECKING:
+    from nbcpu.model.profile import Profile
+    from nbcpu.recording.client.recorder import Recorder
+
+
+class Hello(NamedTuple):
+    host_key: str
+    host: str
+    roots: tuple[int, ...]
+    hidden: tuple[int, ...]
+
+
+class Resized(NamedTuple):
+    process: tuple[str, int]  # the host's key, and the id
+    remarks: tuple[str, ...]
+
+
+def host_key() -> str:
+    """The same for all processes that one sampler can read. Containers may share a name, but not their process ids."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{platform.node()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return platform.node()
+
+
+def warm_sampler() -> int | None:
+    """Start this process's sampler, so that a recording begins at once, and return its id."""
+    from nbcpu.recording.client.recorder import Recorder
+
+    recorder = Recorder(kind="block")
+    recorder.start()
+    pid = recorder.sampler_pid
+    recorder.stop()
+    return pid
+
+
+class Agent:
+    """One session's state in this process. Each public method is an operation, and gets the site that was called."""
+
+    def __init__(self) -> None:
+        self.sites: dict[int, Site] = {}  # Dask can run several workers in one process
+        self._sizing = Sizing()
+        self._recorder: Recorder | None = None
+        self._profile: Profile | None = None
+        self._has_sampler = self._is_closed = False
+        self._lock = threading.RLock()
+
+    def ping(self, site: Site) -> None:
+        return
+
+    def hello(self, site: Site) -> Hello:
+        return Hello(host_key(), platform.node() or "localhost", site.roots(), (os.getpid(),) * site.is_ours)
+
+    def admit(self, site: Site, sampler: int | None) -> tuple[Survey, bool]:
+        """Let the sampler read this process. Also says whether the site's workers must each do so for themselves."""
+        system = current_system()
+        if sampler and not any(map(is_message_passing, system.loaded_libraries())):  # MPI needs that permission
+            system.let_read_memory(sampler)
+        site.start_counting()
+        survey = site.survey(False)
+        others = (system.memory(worker.pid) for worker in survey.workers if worker.pid != os.getpid())
+        return survey, any(memory and memory.is_forbidden() for memory in others)
+
+    def survey(self, site: Site, with_pools: bool = True) -> Survey:
+        return site.survey(with_pools)
+
+    def usage(self, site: Site) -> tuple[tuple[str, int], float, int | None]:
+        return (host_key(), os.getpid()), *site.usage()
+
+    def resize(self, site: Site, threads: int | None) -> Resized:
+        """None gives the pools back the sizes that they had."""
+        with self._lock:
+            self._check_open()
+            return Resized((host_key(), os.getpid()), self._sizing.set(site, threads))
+
+    def prepare(self, site: Site) -> int | None:
+        with self._lock:
+            self._check_open()
+            self._has_sampler = True
+            return warm_sampler()
+
+    def start(self, site: Site, interval_s: float, roots: tuple[int, ...]) -> None:
+        from nbcpu.recording.client.recorder import Recorder
+
+        with self._lock:
+            self._check_open()
+            self._recorder = recorder = Recorder(interval_s, None, "process")
+            recorder.hidden = (os.getpid(),) * site.is_ours
+            recorder.follow(roots)
+            recorder.start()
+
+    def follow(self, site: Site, roots: tuple[int, ...]) -> None:
+        with self._lock:
+            if self._recorder:
+                self._recorder.follow(roots)
+
+    def peek(
+        self, site: Site, engine: EngineName, surveys: Sequence[Survey], hosts: int
+    ) -> tuple[Profile, float] | None:
+        from nbcpu.clusters.host import so_far
+
+        recorder = self._recorder
+        return so_far(recorder, engine, surveys, hosts) if recorder else None
+
+    def stop(self, site: Site) -> None:
+        with self._lock:
+            recorder, self._recorder = self._recorder, None
+            if recorder:
+                self._profile = recorder.stop()
+
+    def result(self, site: Site, engine: EngineName, surveys: Sequence[Survey], hosts: int) -> Profile:
+        """Each host diagnoses and folds its own profile, so the kernel's work hardly grows with their number."""
+        from nbcpu.clusters.host import finish
+
+        if self._profile is None:
+            raise NbcpuError("nothing was recorded")
+        return finish(self._profile, engine, surveys, hosts)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise NbcpuError("the session has ended")
+
+    def _close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for site in self.sites.values():
+                self._sizing.set(site, None)
+                site.close()
+            if self._has_sampler:
+                from nbcpu.recording.client.recorder import shutdown
+
+                if recorder := self._recorder:
+                    recorder.cancel()
+                shutdown()
+
+
+_agents: dict[str, Agent] = {}
+_closed: deque[str] = deque(maxlen=1000)  # a call can arrive after its session's end, at a process that was frozen
+_lock = threading.Lock()
+
+
+def serve(session: str, operation: str, arguments: bytes, engine_module: str, server: object) -> bytes:
+    """`engine_module` has a function `site_of`, which takes the session and the engine's object that got the call."""
+    site_of = importlib.import_module(engine_module).site_of
+    with _lock:
+        if session in _closed:
+            raise NbcpuError("the session has ended")
+        agent = _agents.get(session) or _agents.setdefault(session, Agent())
+        site = agent.sites.get(id(server)) or agent.sites.setdefault(id(server), site_of(session, server))
+    return pickle.dumps(getattr(agent, operation)(site, *pickle.loads(arguments)))
+
+
+def close(session: str) -> None:
+    with _lock:
+        _closed.append(session)
+        agent = _agents.pop(session, None)
+    if agent:
+        agent._close()

@@ -1,0 +1,117 @@
+"""Make one host's profile small enough that those of all hosts fit in the kernel. Runs on that host.
+
+Totals stay exact. What goes is resolution in time, the rows of threads that did next to nothing, and rare stacks.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nbcpu.model.call_tree import Call, CallTree, Code, StackTime, call_tree
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import Thread
+from nbcpu.model.timeline import CoreTrack, GpuTrack, Series, ThreadTrack, Timeline
+
+# For the whole cluster. Each host gets an equal share.
+_MOST_VALUES, _MOST_STACK_ROWS, _MOST_THREADS = 3_000_000, 128_000, 8192
+_FEWEST_BINS = 64
+_RARE = (Call(Code("(rare stacks, summed)")),)
+_SUMMED = ("cpu_s", "user_s", "sys_s", "spin_s", "runqueue_wait_s", "tail_cpu_s", "tail_spin_s")
+
+
+def fold(profile: Profile, hosts: int) -> Profile:
+    threads, places = _fewer_threads(profile.threads, _MOST_THREADS // hosts)
+    timeline, tree = profile.timeline, profile.call_tree
+    return replace(
+        profile,
+        threads=threads,
+        timeline=timeline and _coarser(timeline, places, _MOST_VALUES // hosts),
+        call_tree=tree and _smaller(tree, places, _MOST_STACK_ROWS // hosts),
+    )
+
+
+def _fewer_threads(threads: Sequence[Thread], most: int) -> tuple[tuple[Thread, ...], list[int]]:
+    """The rows, and each thread's place among them. The least busy share one row for each process and owner."""
+    busiest = set(sorted(range(len(threads)), key=lambda index: -(threads[index].cpu_s or 0.0))[:most])
+    groups: dict[object, list[int]] = defaultdict(list)
+    for index, thread in enumerate(threads):
+        groups[index if index in busiest else (thread.pid, thread.is_worker and thread.owner)].append(index)
+    places = {index: place for place, group in enumerate(groups.values()) for index in group}
+    rows = tuple(_summed([threads[index] for index in group]) for group in groups.values())
+    return rows, [places[index] for index in range(len(threads))]
+
+
+def _summed(threads: list[Thread]) -> Thread:
+    first = threads[0]
+    if len(threads) == 1:
+        return first
+    columns = {name: [getattr(thread, name) for thread in threads] for name in _SUMMED}
+    return replace(
+        Thread(first.host, first.pid, None, f"({len(threads)} threads, summed)", first.owner),
+        owner=first.owner if first.is_worker else "python",
+        spin_measured=all(thread.spin_measured for thread in threads if thread.cpu_s),
+        **{name: None if None in values else sum(values) for name, values in columns.items()},  # type: ignore[arg-type]
+    )
+
+
+def _coarser(timeline: Timeline, places: Sequence[int], most: int) -> Timeline:
+    groups = defaultdict(list)
+    for track in timeline.threads:
+        groups[places[track.thread]].append(track)
+    rows = 2 * (len(timeline.cores) + len(groups)) + 6
+    step = math.ceil(timeline.length / max(most // rows, _FEWEST_BINS)) or 1
+
+    def merged(*each: Series, merge: Callable[[list[float]], float] = sum) -> Series:
+        if step == len(each) == 1:
+            return each[0]
+        if not any(series.values for series in each):
+            return Series()
+        dense = [series.dense(timeline.length) for series in each]
+        starts = range(0, timeline.length, step)
+        return Series(0, array("f", (sum(merge(values[at : at + step]) for values in dense) for at in starts)))
+
+    return Timeline(
+        step_s=timeline.step_s * step,
+        length=math.ceil(timeline.length / step),
+        work=merged(timeline.work),
+        spin=merged(timeline.spin),
+        system=merged(timeline.system),
+        peak=merged(timeline.peak, merge=max),
+        line=merged(timeline.line, merge=lambda lines: next(filter(None, lines), 0.0)),
+        cores=tuple(
+            CoreTrack(core.cpu, merged(core.own), core.other and merged(core.other)) for core in timeline.cores
+        ),
+        threads=tuple(
+            ThreadTrack(place, merged(*(each.busy for each in group)), merged(*(each.spin for each in group)))
+            for place, group in groups.items()
+        ),
+        gpus=tuple(GpuTrack(gpu.index, merged(gpu.busy)) for gpu in timeline.gpus),
+        unsplit=merged(timeline.unsplit),
+    )
+
+
+def _smaller(tree: CallTree, places: Sequence[int], most: int) -> CallTree:
+    """First the slices grow. If one slice for the whole run is still too much, the lightest stacks are summed."""
+    if len(tree.node) <= most and all(index == place for index, place in enumerate(places)):
+        return tree
+    keys = list(zip((places[thread] for thread in tree.thread), tree.node, tree.slice, strict=True))
+    step, last = 1, max(tree.slice, default=0)
+    while step <= last and len({(thread, node, at // step) for thread, node, at in keys}) > most:
+        step *= 4
+    rows: dict[tuple[int, int, int], list[list[float]]] = defaultdict(list)
+    for (thread, node, at), *amounts in zip(keys, *tree.amounts, strict=True):
+        rows[thread, node, at // step].append(amounts)
+    # By CPU time, and a little by wall time: most threads only sleep.
+    ranked = sorted(rows, key=lambda key: -sum(cpu_s + wall_s / 1000 for cpu_s, _, wall_s, *_ in rows[key]))
+    stacks = [*tree.stacks(), _RARE]
+    for thread, node, at in ranked[most:]:
+        rows[thread, len(stacks) - 1, at] += rows.pop((thread, node, at))
+    times = (
+        StackTime(thread, stacks[node], at, *map(sum, zip(*amounts, strict=True)))
+        for (thread, node, at), amounts in rows.items()
+    )
+    return call_tree(times, tree.slice_s * step)

@@ -1,0 +1,51 @@
+"""Notice that a profile without `--cluster` mostly waited on one. Runs in the kernel."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import PurePath
+
+from nbcpu.model.call_tree import ROOT
+from nbcpu.model.cluster import Cluster, EngineName
+from nbcpu.model.profile import SHORTEST_JUDGED_S, Profile
+
+_MOSTLY = 0.5  # of the wall time
+# The calls in which a client waits for results, by the last two parts of their file's path.
+_WAITS: dict[tuple[str, ...], tuple[EngineName, tuple[str, ...]]] = {
+    ("distributed", "client.py"): ("Dask", ("gather", "result", "get", "wait", "__next__", "_get_and_raise")),
+    ("_private", "worker.py"): ("Ray", ("get", "wait")),
+}
+
+
+def with_hint(profile: Profile) -> Profile:
+    if profile.summary.wall_s < SHORTEST_JUDGED_S or not (engine := _awaited_engine(profile)):
+        return profile
+    name = "ray" if engine == "Ray" else _name_of_client()
+    flag = f"`--cluster {name}`" if profile.kind == "cell" else f"`cluster={name if engine == 'Dask' else repr(name)}`"
+    line = f"The {profile.kind} mostly waited on a {engine} cluster: add {flag} to record its workers."
+    return replace(profile, notices=(line, *profile.notices), cluster=Cluster(engine, is_partial=True))
+
+
+def _awaited_engine(profile: Profile) -> EngineName | None:
+    if not (tree := profile.call_tree) or not profile.processes:
+        return None
+    waits = [_WAITS.get(PurePath(code.file or "").parts[-2:]) for code in tree.codes]
+    engines: dict[int, EngineName | None] = {ROOT: None}
+    for node, (parent, code) in enumerate(zip(tree.node_parent, tree.node_code, strict=True)):
+        wait = waits[code]
+        is_wait = wait and tree.codes[code].name.rpartition(".")[2] in wait[1]
+        engines[node] = engines[parent] or (wait[0] if wait and is_wait else None)
+    waited = Counter[EngineName]()
+    for thread, node, wall_s in zip(tree.thread, tree.node, tree.wall_s, strict=True):
+        if (engine := engines[node]) and profile.threads[thread].pid == profile.processes[0].pid:
+            waited[engine] += wall_s  # type: ignore[assignment]
+    return next((name for name, wall_s in waited.most_common(1) if wall_s > _MOSTLY * profile.summary.wall_s), None)
+
+
+def _name_of_client() -> str:
+    kind = getattr(sys.modules.get("distributed"), "Client", ())
+    variables = list(vars(sys.modules["__main__"]).items())
+    names = (name for name, value in variables if issubclass(type(value), kind) and value.status == "running")
+    return next((name for name in names if not name.startswith("_")), "client")

@@ -1,0 +1,95 @@
+"""Finish one host's profile: add what its workers know, and diagnose it. Runs on that host."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nbcpu.clusters.engine import Survey
+from nbcpu.clusters.fold import fold
+from nbcpu.diagnosis.diagnose import diagnose
+from nbcpu.model.cluster import Cluster, EngineName
+from nbcpu.model.machine import Machine
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import Pool, Thread, ThreadReport
+from nbcpu.recording.client.recorder import Recorder
+from nbcpu.recording.source import with_source
+from nbcpu.runtimes.survey import settings_of
+
+_PEEK_SHARE = 0.005  # of one CPU, beside the sampler's own budget
+_PEEK_FOLD = 8  # a profile of the run so far is so many times smaller than the last
+
+
+def so_far(
+    recorder: Recorder, engine: EngineName, surveys: Sequence[Survey], hosts: int
+) -> tuple[Profile, float] | None:
+    """The profile of a run that has not ended, and how long to wait before asking again."""
+    began_s = time.thread_time()
+    if not (peeked := recorder.peek()) or not peeked.profile:
+        return None
+    profile = finish(peeked.profile, engine, surveys, _PEEK_FOLD * hosts)
+    return profile, max(peeked.wait_s, (time.thread_time() - began_s) / _PEEK_SHARE)
+
+
+def finish(profile: Profile, engine: EngineName, surveys: Sequence[Survey], hosts: int) -> Profile:
+    return fold(diagnose(with_source(with_surveys(profile, engine, surveys))), hosts)
+
+
+def with_surveys(profile: Profile, engine: EngineName, surveys: Sequence[Survey]) -> Profile:
+    """A worker knows its pools and its threads' names better than the sampler, which sees them from outside."""
+    workers = tuple(worker for survey in surveys for worker in survey.workers)
+    tasks = tuple(task for survey in surveys for task in survey.tasks)
+    reports = {survey.workers[0].pid: survey.report for survey in surveys if survey.report}
+    kernel = profile.processes[0].pid if profile.processes and profile.kind != "process" else None
+    names = {worker.pid: worker.name for worker in workers if worker.pid != kernel}
+    # The pools of the nanny or the actor that held the sampler are of no interest.
+    pools = [pool for pool in profile.pools if pool.pid not in reports and (kernel or pool.pid in names or not names)]
+    # A LocalCluster leaves its workers' variables in the kernel, whose own pools rightly ignore them.
+    pools = [_sized(pool, profile) if pool.pid in names else replace(pool, ignored=()) for pool in pools]
+    pools += [pool for report in reports.values() for pool in report.pools]
+    own = {(thread.pid, thread.tid): thread for report in reports.values() for thread in report.threads}
+    processes = (
+        replace(each, name=names[each.pid], env=reports[each.pid].env if each.pid in reports else each.env)
+        if each.pid in names
+        else each
+        for each in profile.processes
+    )
+    machine = _machine(profile.machine, list(reports.values()), has_kernel=kernel is not None)
+    first = next((pool.pid for pool in pools if pool.pid in names), None)
+    env = reports[first].env if first in reports else {}
+    in_force = settings_of([pool for pool in pools if pool.pid == first], machine.allowed, env)
+    return replace(
+        profile,
+        machine=machine,
+        settings=in_force if names else profile.settings,
+        threads=tuple(_named(thread, own.get((thread.pid, thread.tid))) for thread in profile.threads),
+        processes=tuple(processes),
+        pools=tuple(pools),
+        pools_before=profile.pools_before if kernel else (),
+        cluster=Cluster(engine, workers, tasks),
+    )
+
+
+def _named(thread: Thread, own: Thread | None) -> Thread:
+    if own is None or thread.ended_s is not None or thread.owner not in ("python", "unknown"):
+        return thread
+    return replace(thread, name=own.name, owner=own.owner if thread.owner == "unknown" else thread.owner)
+
+
+def _sized(pool: Pool, profile: Profile) -> Pool:
+    """OpenBLAS starts its threads as it is loaded, so one that has none has the size of one."""
+    if pool.threads or pool.owner != "openblas":
+        return pool
+    runtimes = {thread.runtime for thread in profile.threads if thread.pid == pool.pid and thread.runtime}
+    return replace(pool, threads=1) if runtimes and pool.path not in runtimes else pool
+
+
+def _machine(machine: Machine, reports: Sequence[ThreadReport], has_kernel: bool) -> Machine:
+    """Workers may be pinned, and in cgroups, apart from each other and from the process that holds the sampler."""
+    if not reports:
+        return machine
+    allowed = {cpu for report in reports for cpu in report.machine.allowed}.union(machine.allowed * has_kernel)
+    if any(report.machine.quota_source != machine.quota_source for report in reports):
+        machine = replace(machine, quota=None, quota_source=None)
+    return replace(machine, allowed=tuple(sorted(allowed)))

@@ -1,0 +1,201 @@
+"""Search for the best pool size on a cluster's live workers, and put the old one back. Runs in the kernel.
+
+The search and its statistics are those of any tuning. Only the bench differs: the work runs here, with no guard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from nbcpu.clusters.engine import Counters, Engine
+from nbcpu.clusters.pools import LivePools
+from nbcpu.diagnosis import engine_fixes
+from nbcpu.diagnosis.words import count
+from nbcpu.experiments.errors import CellFailedError, RerunError, TooLongError
+from nbcpu.experiments.notices import too_short
+from nbcpu.experiments.progress import OnProgress, Progress
+from nbcpu.experiments.request import TuneRequest
+from nbcpu.experiments.search.confirm import Verdict
+from nbcpu.experiments.search.rows import Row, Sample, Table
+from nbcpu.experiments.search.search import Search
+from nbcpu.experiments.search.space import BASELINE, Point, Space
+from nbcpu.experiments.search.statistics import estimate
+from nbcpu.model.errors import BadValueError
+from nbcpu.model.settings import Settings
+from nbcpu.model.threads import ThreadReport
+from nbcpu.model.tuning import Recipe, Trial, Tuning
+
+_LONGEST_SHARE = 1 / 3  # of the budget, for one run
+_CACHED = 0.1  # of the tasks that ran: with more results at hand already, a run is not the whole work
+_FORGET_S = 3.0  # how long the scheduler may take to drop a run's results
+
+
+class CachedError(RerunError):
+    """A run fetched results that the cluster held already."""
+
+
+def check_request(request: TuneRequest) -> None:
+    others = {"wait": request.wait, "affinity": request.affinity, "param": request.params, "env": request.env}
+    if names := [name for name, value in (others | {"jobs": request.jobs > 1}).items() if value]:
+        raise BadValueError(f"on a cluster only the pool size is searched, so leave out --{names[0]}")
+
+
+def tune_cluster(engine: Engine, work: Callable[[], object], request: TuneRequest, on_progress: OnProgress) -> Tuning:
+    """`work` must keep nothing of what it computes. Interrupt ends the search, and the result has the rows so far."""
+    check_request(request)
+    with contextlib.closing(LivePools(engine)) as pools:
+        bench = _LiveBench(pools, work, request.budget_s, on_progress)
+        table, verdict, outcome, report = Table(bench, request.goal), None, "ok", pools.report()
+        try:
+            bench.warm_up()
+            report = pools.report()  # the work has now loaded its libraries
+            table.baseline.add(bench.measure(BASELINE, math.inf, False))
+            space = Space(named=tuple(map(Point, request.threads or _sizes(report))))
+            verdict = Search(table, space, request.budget_s, len(space.named) + 1).run()
+        except KeyboardInterrupt:
+            outcome = "interrupted"
+        bench.remarks += pools.set(None)
+    return _record(table, verdict, bench, report, outcome)
+
+
+def _sizes(report: ThreadReport) -> list[int]:
+    """Powers of two, each task's fair share of a host, and the whole host; but not what all pools have now."""
+    cpus, workers = max(int(report.machine.capacity), 1), report.cluster.workers if report.cluster else ()
+    slots = sum(worker.slots for worker in workers if worker.host == report.machine.host)
+    fair = max(cpus // max(slots, 1), 1)
+    sizes = {fair, cpus, *(2**power for power in range(cpus.bit_length()))} - {_size_in_force(report)}
+    return sorted(sizes, key=lambda size: abs(math.log(size / fair)))  # the likeliest first, in case time runs out
+
+
+def _size_in_force(report: ThreadReport) -> int | None:
+    sizes = {pool.threads for pool in report.pools if pool.settable and pool.threads}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+class _LiveBench:
+    def __init__(self, pools: LivePools, work: Callable[[], object], budget_s: float, on_progress: OnProgress) -> None:
+        self._pools, self._work, self._budget_s, self._on_progress = pools, work, budget_s, on_progress
+        self._started, self._overhead_s = time.monotonic(), 0.0
+        self._threads: int | None = None
+        self._tasks: int | None = None  # of the first run
+        self._known = self._counters().known
+        self.in_force: dict[Point, int | None] = {}
+        self.remarks: list[str] = []
+
+    def warm_up(self) -> None:
+        self._tell("Warming up the workers")
+        wall_s = self._run().wall_s
+        if wall_s > _LONGEST_SHARE * self._budget_s:
+            raise TooLongError(
+                f"One run took {wall_s:.3g} s, which is too long for a budget of {self._budget_s:g} s. "
+                f"Shorten it, or raise --budget to {20 * wall_s:.0f} or more."
+            )
+
+    def measure(self, point: Point, limit_s: float, confirming: bool) -> Sample:
+        """A run cannot be ended at the limit: its tasks would go on, beside those of the next."""
+        began, sizes = time.monotonic(), count(point.threads, "thread") if point.threads else "the current sizes"
+        self._tell(f"{'Confirming' if confirming else 'Trying'} {sizes}")
+        if point.threads != self._threads:
+            self.remarks += self._pools.set(point.threads)
+            self._threads = point.threads
+        sample = self._run()
+        if point not in self.in_force:
+            self.in_force[point] = _size_in_force(self._pools.report())
+        self._overhead_s = time.monotonic() - began - sample.wall_s
+        return sample
+
+    def cost_s(self, point: Point, wall_s: float, confirming: bool) -> float:
+        return wall_s + self._overhead_s
+
+    def renew(self, even_if_slow: bool) -> None:
+        return
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    def _run(self) -> Sample:
+        self._wait_until_forgotten()
+        cached, (cpu_before, tasks_before) = self._counters().cached, self._usage()
+        began = time.perf_counter()
+        try:
+            self._work()
+        except Exception as error:
+            raise CellFailedError(f"The code raised {type(error).__name__}: {error}") from None
+        wall_s, (cpu_s, tasks) = time.perf_counter() - began, self._usage()
+        if tasks is not None and tasks_before is not None:
+            self._check_computed(tasks - tasks_before, self._counters().cached - cached)
+        return Sample(wall_s, sum(seconds - cpu_before.get(process, seconds) for process, seconds in cpu_s.items()))
+
+    def _check_computed(self, tasks: int, cached: int) -> None:
+        self._tasks = self._tasks or tasks
+        if tasks <= 0 or cached > _CACHED * tasks or 2 * tasks < self._tasks:
+            raise CachedError(
+                f"A run computed {count(max(tasks, 0), 'task')}: the cluster holds its results already, so only "
+                "their transfer would be timed. Delete the futures and persisted collections that an earlier run of "
+                "this code left in your variables, or submit with pure=False. The code must also wait for its results."
+            )
+
+    def _wait_until_forgotten(self) -> None:
+        """Dask names a task by its inputs, and reuses a result for as long as any future refers to it."""
+        deadline = time.monotonic() + _FORGET_S
+        if self._counters().known > self._known:
+            gc.collect()
+        while (known := self._counters().known) > self._known and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._known = known
+
+    def _counters(self) -> Counters:
+        link = self._pools.link
+        return link.run(link.from_scheduler(link.engine.counters))
+
+    def _usage(self) -> tuple[dict[object, float], int | None]:
+        link = self._pools.link
+        peers = (peer.address for peer in link.run(link.peers()) if peer.has_workers)
+        answers = link.run(link.call_all(peers, "usage"))[0].values()
+        tasks = [runs for _, _, runs in answers]
+        return {process: cpu_s for process, cpu_s, _ in answers}, None if None in tasks else sum(tasks)
+
+    def _tell(self, message: str) -> None:
+        elapsed_s = self.elapsed_s()
+        self._on_progress(
+            Progress(message, min(elapsed_s / self._budget_s, 0.99), max(self._budget_s - elapsed_s, 0.0))
+        )
+
+
+def _record(table: Table, verdict: Verdict | None, bench: _LiveBench, report: ThreadReport, outcome: str) -> Tuning:
+    def trial(row: Row) -> Trial:
+        status, in_force = row.status if row.walls or row.reason else "skipped", Settings(bench.in_force.get(row.point))
+        times = tuple(row.walls), tuple(row.cpus), estimate(row.walls), estimate(row.cpus)
+        return Trial(Settings(row.point.threads), status, *times, row.reason, in_force)
+
+    trials = {point: trial(row) for point, row in table.rows.items()}
+    best, cluster = verdict.best.point if verdict else BASELINE, report.cluster
+    notices = [*report.notices, *bench.remarks, *(too_short(table.baseline.wall) if table.baseline.usable else ())]
+    if not any(pool.settable for pool in report.pools):
+        notices.append("The workers have loaded no pool that can be set, so all rows ran alike.")
+    elif missed := sorted(p.threads for p, size in bench.in_force.items() if p.threads and size != p.threads):
+        notices.append(f"After the runs with {', '.join(map(str, missed))} threads, some pools had another size.")
+    hosts = Counter(worker.host for worker in cluster.workers) if cluster else Counter()
+    notices.append(
+        f"The runs used {count(hosts.total(), 'live worker')} on {count(len(hosts), 'host')}, whose pools are now as "
+        "they were. CPU time is the workers'."
+    )
+    return Tuning(
+        trials=tuple(trials.values()),
+        baseline=trials[BASELINE],
+        best=trials[best],
+        improved=verdict is not None,
+        recipe=Recipe(code=engine_fixes.recipe(cluster.engine, best.threads) if cluster and best.threads else ""),
+        machine=report.machine,
+        goal=table.goal,
+        outcome=outcome,
+        elapsed_s=bench.elapsed_s(),
+        speedup=verdict.speedup if verdict else None,
+        cpu_saving=verdict.cpu_saving if verdict else None,
+        notices=tuple(dict.fromkeys(notices)),
+    )

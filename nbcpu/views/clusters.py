@@ -1,0 +1,50 @@
+"""The tables of a cluster's tasks and workers. Runs in any process."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from nbcpu.model.cluster import Cluster
+from nbcpu.model.threads import ThreadReport
+from nbcpu.views.tables import Table, without
+from nbcpu.views.words import count, known, seconds
+
+_MOST_ROWS, _MOST_NAMES = 12, 3
+_NOTES = {
+    "Dask": "As Dask timed those that ended. CPU is that of a task's own thread; Functions has its pool's too.",
+    "Ray": "Sampled from the workers' titles, so estimates. CPU is that of the whole worker.",
+}
+
+
+def tasks_table(cluster: Cluster | None) -> Table:
+    groups = defaultdict(list)
+    for task in cluster.tasks if cluster else ():
+        groups[task.name].append(task)
+    rows = []
+    for name, tasks in sorted(groups.items(), key=lambda item: -sum(task.wall_s for task in item[1]))[:_MOST_ROWS]:
+        runs = 0 if any(task.runs is None for task in tasks) else sum(task.runs or 0 for task in tasks)
+        wall_s, cpu_s = sum(task.wall_s for task in tasks), sum(task.cpu_s for task in tasks)
+        counted = [f"{runs:,}", seconds(wall_s / runs)] if runs else ["", ""]
+        rows.append([name, *counted, seconds(wall_s), seconds(cpu_s), str(len({(t.host, t.pid) for t in tasks}))])
+    more = f" {count(len(groups) - _MOST_ROWS, 'more name')} not shown." if len(groups) > _MOST_ROWS else ""
+    note = _NOTES[cluster.engine] + more if cluster and rows else ""
+    return without(Table("Tasks", ["task", "runs", "each", "wall", "CPU", "workers"], "cnnnnn", rows, note))
+
+
+def workers_table(report: ThreadReport, cluster: Cluster) -> Table:
+    """Workers that are alike share a row."""
+    pools, alike = defaultdict(list), defaultdict(list)
+    for pool in report.pools:
+        pools[pool.host, pool.pid].append(f"{pool.library} {known(pool.threads)}")
+    for worker in cluster.workers:
+        alike[worker.slots, ", ".join(pools[worker.host, worker.pid]) or "none loaded"].append(worker)
+    rows = [
+        [str(len(workers)), str(slots), sizes, _some([w.host for w in workers]), _some([w.name for w in workers])]
+        for (slots, sizes), workers in alike.items()
+    ]
+    return Table(f"{cluster.engine} workers", ["workers", "tasks at once", "pools", "hosts", "names"], "nnwww", rows)
+
+
+def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" if names[_MOST_NAMES:] else "")
