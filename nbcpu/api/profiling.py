@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import linecache
 import os
@@ -33,6 +34,7 @@ from nbcpu.recording.sampler.snapshots import Show
 from nbcpu.recording.sampler.watch import Ending, watch
 from nbcpu.recording.source import with_source
 from nbcpu.runtimes.environment import apply_environment
+from nbcpu.runtimes.reach import not_reached
 from nbcpu.runtimes.variables import environment_for
 from nbcpu.system.affinity import resolve
 from nbcpu.system.describe import describe_machine
@@ -105,6 +107,14 @@ class Recording:
 
     def stop(self, outcome: str = "ok", notices: tuple[str, ...] = ()) -> Profile:
         return Profile(diagnose(with_hint(with_source(self.recorder.stop(outcome, notices)))))
+
+
+def noting_unreached(profile: Profile, threads: int | None) -> Profile:
+    """With a notice for each busy pool that lacked this size. Those that refused it at the start have one already."""
+    record = profile._record
+    told = [pool.library for pool in record.pools_before if pool.threads not in (None, threads)]
+    notices = not_reached(record, threads, told) if not record.parts else []
+    return Profile(dataclasses.replace(record, notices=(*notices, *record.notices)))
 
 
 def recording_of(interval_s: float, cell: Cell, kind: str, cluster: object = None) -> Recording:
@@ -202,7 +212,7 @@ def run_command(
         ending=ending,
         show=show,
     )
-    return Profile(diagnose(with_source(record)))
+    return noting_unreached(Profile(diagnose(with_source(record))), settings.threads)
 
 
 def attach(

@@ -28,6 +28,11 @@ _STEADY = 1e-6  # a result that moves more between equal runs is a time, or rand
 _GUARD_SHARE = 0.03  # of a run: as much as decides between two settings
 _GUARD_S = 0.005
 
+WORKED_IN_KERNEL = (
+    "(It worked in the kernel. That run may have used something up, or the copy lacks state that a library keeps to "
+    "itself: then create the library's objects in the cell.)"
+)
+
 
 def before_first_run(noun: str, runs: int, protection: Protection, budget_s: float | None = None) -> tuple[str, bool]:
     """How often the code will run and what is guarded, and whether that is a warning."""

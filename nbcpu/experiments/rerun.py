@@ -6,7 +6,7 @@ import dataclasses
 
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.experiments import notices
-from nbcpu.experiments.errors import CancelledError, RerunError
+from nbcpu.experiments.errors import CancelledError, CellFailedError, RerunError
 from nbcpu.experiments.progress import OnProgress, Progress
 from nbcpu.experiments.trials.messages import Report
 from nbcpu.experiments.trials.runner import TrialRunner
@@ -15,6 +15,7 @@ from nbcpu.experiments.trials.state import StartMode
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.recording.source import with_source
+from nbcpu.runtimes.reach import not_reached
 
 
 def rerun(
@@ -41,7 +42,9 @@ def rerun(
             cancelled = CancelledError("The re-run was stopped.")
             cancelled.profile = (partial := running.interrupt()) and _finish(partial, remarks)
             raise cancelled from None
-    remarks += notices.not_in_force(settings, runner.jobs(settings, mode)[0], report)
+    assert report.profile
+    overridden = notices.not_in_force(settings, runner.jobs(settings, mode)[0], report)
+    remarks += overridden or not_reached(report.profile, settings.threads)
     remarks += runner.files.notices() + notices.slowed_by_guard([report])
     if first and not report.error:
         remarks += notices.far_from_first(first, report.end_s - report.start_s)
@@ -50,6 +53,8 @@ def rerun(
         runner.raise_for(running, [report])
     except RerunError as error:
         error.profile = profile
+        if isinstance(error, CellFailedError) and first and first.summary.outcome == "ok":
+            error.args = (f"{error} {notices.WORKED_IN_KERNEL}",)
         raise
     return profile
 

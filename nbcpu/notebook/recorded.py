@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nbcpu.api.profiling import Cell, Profile, recording_of
+from nbcpu.api.profiling import Cell, Profile, noting_unreached, recording_of
 from nbcpu.api.threads import limited
 from nbcpu.cells import Ending
 from nbcpu.model.settings import Settings
@@ -42,7 +42,7 @@ async def run_recorded(
             return Recorded(result.ending, forked=True)
 
         def stop() -> None:
-            result.profile = recording.stop(result.ending.outcome, not_set)
+            result.profile = noting_unreached(recording.stop(result.ending.outcome, not_set), settings.threads)
 
         if started:
             _attempt(stop, "the recording failed", result)

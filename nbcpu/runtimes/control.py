@@ -72,7 +72,8 @@ class Change:
         self.report += (f"Set to {unit}: {', '.join(names)}." if done else "No pool that can be set is loaded yet.",)
         for runtime, size in sizes.items():
             if size not in (None, threads):
-                self._fail(f"Could not set {runtime.library}: it stays at {size}. {runtime.how_to_size(threads)}")
+                line = f"Could not set {runtime.library}: it stays at {size}. {runtime.how_to_size(threads)}"
+                self._fail(line, matters=not runtime.dormant)
             elif size is None and runtime.size_hint:
                 self.report += (f"Could not set {runtime.library}. {runtime.how_to_size(threads)}",)
         self.report += (
@@ -126,9 +127,9 @@ class Change:
         variables_we_set.clear()
         variables_we_set.update(self._ours[1])
 
-    def _fail(self, line: str) -> None:
+    def _fail(self, line: str, matters: bool = True) -> None:
         self.report += (line.strip(),)
-        self.failures += (line.strip(),)
+        self.failures += (line.strip(),) * matters
 
     def _sizes_of_new_pools(self) -> dict[str, int]:
         """Pools that took their size from our variables or our mask get the one that they would have chosen."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from nbcpu.model.profile import Profile
@@ -48,17 +48,32 @@ def with_size_in_force(profile: Profile) -> Profile:
     return dataclasses.replace(profile, settings=dataclasses.replace(profile.settings, threads=size))
 
 
-def not_reached(profile: Profile, threads: int | None) -> list[str]:
-    """A notice for each busy pool that did not have the size which was asked for."""
+def not_reached(profile: Profile, threads: int | None, told: Collection[str] = ()) -> list[str]:
+    """A notice for each busy pool that did not have the size which was asked for, but for the libraries in `told`."""
+    if not threads:
+        return []
     notices = {}
-    for pool in busy_pools(profile) if threads else ():
-        assert threads
-        if pool.at_least > threads or (pool.sizes and threads not in pool.sizes):
+    for pool in busy_pools(profile):
+        differs = pool.at_least > threads or (pool.sizes and threads not in pool.sizes)
+        if differs and getattr(pool.kind, "library", None) not in told:
             size = max(pool.sizes, default=0)
             had = f"had {size}" if size >= pool.at_least and size != threads else f"worked with {pool.at_least} or more"
-            advice = pool.kind.size_advice(threads) or "nbcpu knows no setting for it."
+            advice = _advice(pool.kind, threads)
             notices[pool.name] = f"The thread count of {threads} did not reach {pool.name}, which {had}. {advice}"
     return list(notices.values())
+
+
+def out_of_reach(profile: Profile) -> list[str]:
+    """A notice for each busy pool that reads no variable, so that a new process cannot be given its size."""
+    pools = (pool for pool in busy_pools(profile) if not pool.kind.size_variables)
+    advice = "Set its size in the cell from a variable, and try values of that with --param."
+    return list({pool.name: f"The thread counts did not reach {pool.name}. {advice}" for pool in pools}.values())
+
+
+def _advice(kind: Kind, threads: int) -> str:
+    if kind.settable and not kind.size_hint:
+        return "The code may set another size itself, or use the pool from a thread or process that has its own."
+    return kind.size_advice(threads) or "nbcpu knows no setting for it."
 
 
 def _describe(profile: Profile, pid: int, owner: str, threads: Sequence[Thread]) -> Iterator[BusyPool]:

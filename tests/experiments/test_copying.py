@@ -250,3 +250,37 @@ class Later: pass
 type Boxes = list[Box]""")
     cell = "print(dataclasses.replace(Node(), size=2), Node().join(0), Pair(3), Box.__annotations__, Boxes.__value__)"
     assert notebook.printed(cell) == notebook.run(cell).stdout.strip()
+
+
+def test_state_that_instances_share_through_their_class_stays_shared(notebook, tmp_path):
+    (tmp_path / "stateful.py").write_text(
+        "class State:\n    _shared = {}\n    def __init__(self): self.__dict__ = self._shared\n"
+    )
+    notebook.run(f"import sys; sys.path.append({str(tmp_path)!r}); from stateful import State")
+    notebook.run("state = State()\nstate.steps, state.itself = [1], state")
+    cell = "State().steps.append(2)\nprint(state.steps, State().itself is state)"
+    assert notebook.printed(cell) == notebook.printed() == "[1, 2] True"
+    assert notebook.value("state.steps") == [1]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs transformers and lightning")
+def test_trainers_that_an_earlier_cell_built_are_tuned(tmp_path):
+    with Notebook({"HF_HUB_OFFLINE": "1"}, cwd=tmp_path) as kernel:
+        kernel.run("""
+import lightning, torch
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+config = BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)
+data = [{'input_ids': torch.ones(4, dtype=int), 'labels': 1}] * 32
+trainer = Trainer(BertForSequenceClassification(config), TrainingArguments('out', max_steps=3), train_dataset=data)
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+    def training_step(self, batch, _): return self.layer(batch).sum()
+    def configure_optimizers(self): return torch.optim.Adam(self.parameters())
+net, loader, fitter = Net(), torch.utils.data.DataLoader(torch.randn(16, 4), 8), lightning.Trainer(max_epochs=2)""")
+        kernel.assert_tunes(
+            "fitter.fit(net, loader)\nassert (trainer.train().global_step, fitter.global_step) == (3, 4)"
+        )
+        assert kernel.value("[trainer.state.global_step, fitter.global_step]") == [0, 0]
+    assert [path.name for path in tmp_path.rglob("*")] == ["out"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Trial, Tuning
+from nbcpu.runtimes.reach import not_reached, out_of_reach
 from nbcpu.system.affinity import resolve, thread_masks
 
 _LONGEST_SHARE = 1 / 3  # of the budget, for one run: more leaves no time for a second setting
@@ -52,6 +54,7 @@ class Tuner:
         self._assumed: dict[str, object] = {}  # the parameters that have no current value
         self._verdict: Verdict | None = None
         self._profiles: dict[Point, Profile] = {}
+        self._out_of_reach: list[str] = []  # notices of busy pools whose size the search cannot set
         self._announced = (0, 0.0)
 
     def run(self) -> Tuning:
@@ -157,6 +160,7 @@ class Tuner:
         self._tell(f"Profiling {describe(self._bench.settings(point))}", is_last=self._verdict is not None)
         with contextlib.suppress(CellFailedError, CrashError, TooLongError, WriteRefusedError):
             if profile := self._bench.profile(point, 4 * row.wall + _PROFILE_SLACK_S):
+                self._out_of_reach += out_of_reach(profile)
                 self._profiles[point] = diagnose(profile)
 
     def _announce(self, settings: Settings, confirming: bool) -> None:
@@ -211,6 +215,7 @@ class Tuner:
 
     def _trial(self, row: Row) -> Trial:
         reports = self._bench.reports.get(row.point)
+        in_force = reports[-1].after if reports else None
         return Trial(
             settings=self._bench.settings(row.point),
             status=row.status,
@@ -219,7 +224,7 @@ class Tuner:
             wall=estimate(row.walls),
             cpu=estimate(row.cpus),
             reason=row.reason,
-            in_force=reports[-1].after if reports else None,
+            in_force=dataclasses.replace(in_force, threads=None) if in_force and self._out_of_reach else in_force,
         )
 
     def _notices(self, rows: dict[Point, Row], best: Point, outcome: str) -> list[str]:
@@ -234,6 +239,10 @@ class Tuner:
         for point, reports in runs.items():
             settings = bench.settings(point)
             found += notices.not_in_force(settings, self._runner.jobs(settings, StartMode())[0], reports[-1])
+        if any(point.threads for point in runs):
+            found += self._out_of_reach
+        if not self._out_of_reach and best in self._profiles:
+            found += not_reached(self._profiles[best], best.threads)
         found += bench.busy_machine() + bench.remarks + notices.left_out(self._runner.inputs)
         found += self._runner.files.notices() + notices.uncounted_children()
         if self._assumed:
