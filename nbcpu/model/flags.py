@@ -51,6 +51,7 @@ _FILES = "FILE.nbcpu (the profile), FILE.html (an offline page), FILE.json (a Pe
 # A name appears once for each meaning that it has.
 FLAGS = (
     Flag("-o NAME", _MAGICS, "Keep the result in the variable NAME.", values.parse_identifier),
+    Flag("-o NAME", ("%cpuwatch",), "Keep the list of the latest profiles in NAME.", values.parse_identifier),
     Flag("-o FILE", ("nbcpu run", "nbcpu attach", "nbcpu show"), f"Save as {_FILES}."),
     Flag("-o PAGE.html", ("nbcpu compare",), "Also save an offline page, with the flame graph of the changes."),
     Flag("-o FILE.json", ("nbcpu tune",), "Also write the result to this file."),

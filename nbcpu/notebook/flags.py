@@ -16,20 +16,25 @@ _FLAG = re.compile(r"(--[A-Za-z][\w-]*|-o)(=|(?=\s|$))")
 
 
 def read_line(magic: str, line: str) -> tuple[Flags, str]:
-    """The flags, and the statement of `%cpuprofile`. `magic` is spelled with its % or %%."""
-    flags, rest = Flags(), line.strip()
+    """The flags, and the statement of `%cpuprofile` or the word of `%cpuwatch`. `magic` is spelled with its % or %%."""
+    flags, rest, switch = Flags(), line.strip(), ""
     while rest and not rest.startswith("#"):
         refuse_pasted_dash(magic, rest.split()[0])
         if match := _FLAG.match(rest):
             rest = _read_flag(magic, flags, match[1], bool(match[2]), rest[match.end() :].lstrip())
         elif magic == "%cpuprofile":
             return flags, re.sub(r"^--\s+", "", rest)
+        elif magic == "%cpuwatch" and not rest.startswith("-"):
+            word, rest = _take_word(rest)
+            if switch or word.lower() not in ("on", "off"):
+                raise BadValueError(f"%cpuwatch takes one of on and off, or no word for its table, but got {word!r}")
+            switch = word.lower()
         else:
             word, rest = _take_word(rest)
             if magic not in ("%threads", "%%threads") or re.match(r"-\D", word):
                 raise _not_accepted(magic, word)
             flags.add(flags_of("%cpuprofile")["--threads"], _unquote(word))  # the N of %threads
-    return flags, ""
+    return flags, switch
 
 
 def _read_flag(magic: str, flags: Flags, name: str, has_equals: bool, rest: str) -> str:

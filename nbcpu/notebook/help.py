@@ -1,4 +1,4 @@
-"""What `%%cpuprofile?`, `%threads?` and `%%cputune?` show. Runs in the kernel."""
+"""What `%%cpuprofile?`, `%threads?`, `%%cputune?` and `%cpuwatch?` show. Runs in the kernel."""
 
 from nbcpu.model.flags import flags_of
 
@@ -51,6 +51,21 @@ Example:
 
 Afterwards `tuning.best`, `tuning.improved` and `tuning.recipe` hold the answer.
 """,
+    "cpuwatch": """\
+Record every cell, and print one line under a cell that has a real problem, once for each cause.
+
+    %cpuwatch on [FLAGS]
+    %cpuwatch off
+    %cpuwatch [FLAGS]        The table of the cells so far.
+
+{flags}
+
+Example:
+
+    %cpuwatch on -o profiles
+
+The list holds the last 50 cells that took half a second or more. `profiles[-1]` shows the latest one's report.
+""",
 }
 
 
@@ -59,5 +74,6 @@ def help_page(name: str) -> str:
     of_cell = flags_of(f"%%{name}")
     flags = (of_cell | flags_of(f"%{name}")).values()
     width = max(len(flag.usage) for flag in flags)
-    rows = [f"{flag.usage:{width}}  {flag.help}{'' if flag.name in of_cell else ' Line form only.'}" for flag in flags]
+    of_line = {flag.name for flag in flags if of_cell and flag.name not in of_cell}
+    rows = [f"{flag.usage:{width}}  {flag.help}{' Line form only.' * (flag.name in of_line)}" for flag in flags]
     return _PAGES[name].format(flags="\n".join(rows))

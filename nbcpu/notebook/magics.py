@@ -1,6 +1,6 @@
 """The functions that IPython calls for the magics. Runs in the kernel.
 
-What `%threads` and `%%cputune` do is imported at their first use, to keep `%load_ext` quick.
+All but `%%cpuprofile` are imported at their first use, to keep `%load_ext` quick.
 """
 
 from __future__ import annotations
@@ -30,10 +30,11 @@ _MODULES = {
     "%%threads": profiling.__name__,
     "%threads": "nbcpu.notebook.threads",
     "%%cputune": "nbcpu.notebook.tuning",
+    "%cpuwatch": "nbcpu.notebook.watch",
 }
 MAGICS = [(magic.lstrip("%"), "cell" if magic.startswith("%%") else "line") for magic in _MODULES]
 # The modules that hold processes, files or widgets. One that was never imported holds none.
-_TO_SHUT_DOWN = ("nbcpu.notebook.widgets.registry", "nbcpu.api.clusters", "nbcpu.api.profiling")
+_TO_SHUT_DOWN = ("nbcpu.notebook.watch", "nbcpu.notebook.widgets.registry", "nbcpu.api.clusters", "nbcpu.api.profiling")
 
 
 def shut_down() -> None:

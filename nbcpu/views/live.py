@@ -8,17 +8,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from nbcpu.model.findings import Finding
-from nbcpu.model.functions import functions_of
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Thread
+from nbcpu.views.functions import functions_table
 from nbcpu.views.markup import asset, escape, fragment, grid, paragraph, prose, titled
 from nbcpu.views.tables import Table, without
 from nbcpu.views.verdict import Figure, are_placed, hosts_of, is_estimated
-from nbcpu.views.words import UNKNOWN, about, clean, count, number, percent, seconds, share
+from nbcpu.views.words import UNKNOWN, about, clean, count, number, percent
 
 _ROWS = 5
 _MOST_HOSTS, _MOST_FINDINGS = 8, 3
@@ -149,17 +148,11 @@ def _threads(profile: Profile, steps: Sequence[_Step]) -> Table:
 
 
 def _functions(profile: Profile) -> Table:
-    """The same function in several processes has one row."""
-    functions, own = functions_of(profile), defaultdict[tuple[str, str], float](float)
-    for each in functions or ():
-        own[each.name, each.library or f"{PureWindowsPath(each.file or '').name}:{each.line}"] += each.self_s
-    rows = [
-        [*(clean(text, _LONGEST_NAME) for text in key), seconds(own_s), percent(share(own_s, profile.summary.cpu_s))]
-        for key, own_s in sorted(own.items(), key=lambda item: -item[1])[:_ROWS]
-        if own_s >= _LEAST_CORES
-    ]
-    note = "" if rows else "No stack could be read." if functions is None else "None has used the CPU yet."
-    return Table("", ["function", "in", "own CPU", "share"], "ccnn", rows, note)
+    has_stacks = any(host.call_tree for host in hosts_of(profile))
+    table = without(functions_table(profile, _ROWS), ["", "spin"])
+    rows = [[clean(cell, _LONGEST_NAME) for cell in row] for row in table.rows]
+    note = "" if rows else "None has been seen yet." if has_stacks else "No stack could be read."
+    return replace(table, kinds=table.kinds.replace("w", "c"), rows=rows, note=note, order=())
 
 
 def frame_html(frame: Frame) -> str:

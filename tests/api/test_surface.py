@@ -66,6 +66,7 @@ OF_CPUPROFILE = (
 MAGICS = {
     "%cpuprofile": OF_CPUPROFILE,
     "%%cpuprofile": OF_CPUPROFILE,
+    "%cpuwatch": "-o",
     "%threads": "-o --quiet --affinity --reset --check --cluster",
     "%%threads": "-o --quiet --affinity --cluster",
     "%%cputune": "-o --quiet --threads --wait --affinity --env --unset --allow-writes --param --jobs --goal --budget "

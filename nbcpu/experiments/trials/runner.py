@@ -32,6 +32,7 @@ from nbcpu.experiments.trials.running import OnOutput, RunningTrial
 from nbcpu.experiments.trials.state import KernelState, StartMode, read_shell_state, read_state
 from nbcpu.experiments.workloads import Workload
 from nbcpu.model.settings import Settings
+from nbcpu.recording.client.recorder import give_way
 from nbcpu.system import current_system
 from nbcpu.system.write_guard import Change, Refusal
 
@@ -89,6 +90,7 @@ class TrialRunner:
     @contextlib.contextmanager
     def session(self, cancel: threading.Event | None) -> Iterator[None]:
         """Around one re-run or one search."""
+        give_way()  # %cpuwatch would disturb the trials, and take them for other processes' load
         with self._if_idle() as idle:
             if not idle:
                 raise RerunError("Another run of this cell is under way.")

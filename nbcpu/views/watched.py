@@ -1,0 +1,42 @@
+"""The table of `%cpuwatch`, and its one line about a problem. Runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbcpu.model.findings import Finding
+from nbcpu.model.profile import Summary
+from nbcpu.views.tables import Table
+from nbcpu.views.words import about, clean, count, finding_name, number, percent, seconds, share
+
+
+@dataclass(frozen=True)
+class WatchedCell:
+    order: int  # among the watched cells; a cell's number can repeat
+    title: str
+    first_line: str
+    wall_s: float
+    summary: Summary | None = None
+    remark: str = ""  # the names of its findings, or why it has no summary
+
+
+def problem_line(finding: Finding) -> str:
+    return clean(f"{finding.headline} [{finding_name(finding)}] %%cpuprofile gives the evidence and the fix.")
+
+
+def cells_table(cells: Sequence[WatchedCell], watched: int, is_on: bool) -> Table:
+    rows = [[cell.title, cell.first_line, seconds(cell.wall_s), *_use(cell.summary), cell.remark] for cell in cells]
+    state = "is on" if is_on else "is off; `%cpuwatch on` starts it"
+    left_out = f" {count(watched - len(cells), 'earlier cell')} not shown." if watched > len(cells) else ""
+    note = f"%cpuwatch {state}.{left_out}" + " No cell has been watched yet." * (not cells)
+    return Table("Watched cells", ["cell", "code", "wall", "cores", "spin", "system", "found"], "tcnnnnw", rows, note)
+
+
+def _use(summary: Summary | None) -> list[str]:
+    if summary is None:
+        return [""] * 3
+    if summary.cores_used is not None and summary.cores_used < 0.05:  # a share of a tick or two is noise
+        return [number(summary.cores_used), "", ""]
+    spin = about(percent(share(summary.spin_s, summary.cpu_s)), summary.spin_method == "estimated")
+    return [number(summary.cores_used), spin, percent(share(summary.sys_s, summary.cpu_s))]
