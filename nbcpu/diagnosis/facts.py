@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Calls
+from nbcpu.model.blame import Place
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Pool, Thread
 from nbcpu.runtimes.files import is_named
@@ -48,6 +50,12 @@ class Team:
     def kind(self) -> Kind:
         named = kind_named(self.library)
         return kind_owning(self.owner) if named is Runtime else named
+
+    @property
+    def size(self) -> int:
+        """As its pool would be asked for it."""
+        counted = len(self.workers) + (self.kind.fork_join or self.kind.caller_works)
+        return (self.pool and self.pool.threads) or counted
 
 
 def cpu_of(threads: Iterable[Thread]) -> float:
@@ -96,6 +104,14 @@ class Facts:
         ]
 
     @functools.cached_property
+    def calls(self) -> Calls:
+        return Calls(self.profile)
+
+    @functools.cached_property
+    def busiest_place(self) -> Place | None:
+        return self.calls.working_in(self.busy)
+
+    @functools.cached_property
     def teams(self) -> list[Team]:
         """Those that ran, in the cell or its tail."""
         groups: dict[tuple[int, str, str | None], list[Thread]] = defaultdict(list)
@@ -103,10 +119,10 @@ class Facts:
         for thread in self.profile.threads:
             if thread.is_worker and (id(thread) in busy or (thread.tail_cpu_s or 0.0) > _NEGLIGIBLE_S):
                 groups[thread.pid, thread.owner, thread.runtime].append(thread)
-        pools: dict[tuple[int, str | None], Pool] = {
-            (pool.pid, pool.path): pool for pool in self.profile.pools if pool.path
-        }
-        return [Team(pid, owner, pools.get((pid, path)), tuple(group)) for (pid, owner, path), group in groups.items()]
+        return [
+            Team(pid, owner, self._pool_of(pid, owner, path), tuple(group))
+            for (pid, owner, path), group in groups.items()
+        ]
 
     @functools.cached_property
     def working_teams(self) -> list[Team]:
@@ -117,7 +133,7 @@ class Facts:
         return self._by_process[pid]
 
     def pools_of(self, pid: int) -> list[Pool]:
-        return [pool for pool in self.profile.pools if pool.pid == pid]
+        return self._pools_by_process[pid]
 
     def others_s(self, cpus: Iterable[int]) -> float:
         wanted = set(cpus)
@@ -178,6 +194,19 @@ class Facts:
         )
         busy = [gpu.busy_s for gpu in self.profile.gpus if gpu.ours or (gpu.ours is None and in_driver)]
         return min(max(busy) / self.wall_s, 1.0) if busy and self.wall_s else None
+
+    def _pool_of(self, pid: int, owner: str, path: str | None) -> Pool | None:
+        """A Python package's pool has the package's folder for its path, and not the library that starts threads."""
+        pools = self.pools_of(pid)
+        by_owner = (pool for pool in pools if pool.library == owner and not kind_named(owner).dormant)
+        return next((pool for pool in pools if path and pool.path == path), None) or next(by_owner, None)
+
+    @functools.cached_property
+    def _pools_by_process(self) -> dict[int, list[Pool]]:
+        pools: dict[int, list[Pool]] = defaultdict(list)
+        for pool in self.profile.pools:
+            pools[pool.pid].append(pool)
+        return pools
 
     @functools.cached_property
     def _by_process(self) -> dict[int, list[Thread]]:

@@ -12,9 +12,10 @@ from nbcpu.diagnosis.facts import Facts, Team, cpu_of, share_in
 from nbcpu.diagnosis.rule import Candidate
 from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
-from nbcpu.model.threads import Pool, Thread, ThreadReport
+from nbcpu.model.threads import Origin, Pool, Thread, ThreadReport
 from nbcpu.runtimes.files import package_of
 from nbcpu.runtimes.known import torch
+from nbcpu.runtimes.known.numba import Numba
 from nbcpu.runtimes.known.openmp import OpenMp
 from nbcpu.runtimes.registry import Kind, kind_named
 
@@ -28,17 +29,39 @@ def openmp_runtimes(pools: Sequence[Pool]) -> list[Pool]:
 
 
 def controller_of(facts: Facts, pool: Pool) -> Kind:
-    """The runtime through which a user sizes this pool. For the OpenMP runtime that torch works with, that is torch."""
+    """The runtime through which a user sizes this pool. For an OpenMP runtime, that may be torch or numba."""
     is_only_openmp = openmp_runtimes(facts.pools_of(pool.pid)) == [pool]
     ran_torch = any(torch.OPERATORS in thread.libraries for thread in facts.threads_of(pool.pid))
     came_with_torch = pool.owner == OpenMp.owner and package_of(pool.path) == torch.Torch.module_name
+    if pool.library == Numba.library or (pool.owner == OpenMp.owner and _ran_numba(facts, pool) and not ran_torch):
+        return Numba
     return torch.Torch if came_with_torch or (is_only_openmp and ran_torch) else kind_named(pool.library)
+
+
+def controller_of_team(facts: Facts, team: Team) -> Kind:
+    if team.pool:
+        return controller_of(facts, team.pool)
+    runs_on_it = any(each.library == Numba.library and each.owner == team.owner for each in facts.pools_of(team.pid))
+    return Numba if runs_on_it else team.kind
+
+
+def _ran_numba(facts: Facts, pool: Pool) -> bool:
+    """numba may run on this pool, and then ignores its variable. In another process only its code shows that."""
+    numba = next((each for each in facts.pools_of(pool.pid) if each.library == Numba.library), None)
+    busiest = max(facts.threads_of(pool.pid), key=lambda thread: thread.cpu_s or 0.0, default=None)
+    if busiest is None or (numba and (numba.unused or numba.owner != pool.owner)):
+        return False
+    return share_in(busiest, Numba.works_in) >= _IN_POOL
 
 
 def pool_at_work(facts: Facts, thread: Thread) -> Pool | None:
     """The pool whose library did the thread's work, in operations large enough to share."""
-    for pool in facts.pools_of(thread.pid):
-        share = share_in(thread, controller_of(facts, pool).works_in) if thread.libraries else 0.0
+    pools = sorted(facts.pools_of(thread.pid), key=lambda pool: pool.library != Numba.library)
+    for pool in (pool for pool in pools if not pool.unused):
+        kind = controller_of(facts, pool)
+        share = share_in(thread, kind.works_in) if thread.libraries else 0.0
+        if kind is Numba and pool.library != Numba.library:
+            continue  # the size that counts is numba's own
         if share >= _IN_POOL and share >= _LARGE_OPERATIONS * (share + share_in(thread, torch.DISPATCH)):
             return pool
     return None
@@ -47,6 +70,8 @@ def pool_at_work(facts: Facts, thread: Thread) -> Pool | None:
 def pool_of_one(facts: Facts, thread: Thread) -> Pool | None:
     """The pool in which this thread did its work, if that has no other thread."""
     pool, process = pool_at_work(facts, thread), facts.processes.get(thread.pid)
+    if pool is None and thread.is_worker:  # as Polars's, whose caller only waits
+        pool = next((team.pool for team in facts.teams if team.pid == thread.pid and thread in team.workers), None)
     if not thread.libraries and process and process.rank is not None:  # a rank computes, even where we cannot see it
         pool = next((pool for pool in facts.pools_of(thread.pid) if pool.owner == OpenMp.owner), None)
     return pool if pool and pool.threads == 1 else None
@@ -59,30 +84,51 @@ def oversized_team(facts: Facts) -> Team | None:
     return teams[0] if alone and facts.most_at_once(teams[0].workers) >= len(facts.allowed) else None
 
 
-def size_variable(kinds: Collection[Kind]) -> str:
-    """The variable that they share, or else OpenMP's, which most pools read."""
-    names = {name for kind in kinds for name in (OpenMp if kind.uses_openmp else kind).size_variables[:1]}
-    return names.pop() if len(names) == 1 else OpenMp.size_variables[0]
+def size_variables(kinds: Collection[Kind]) -> list[str]:
+    """The fewest that size them all. Of several that read OpenMP's, that one."""
+    shared = OpenMp.size_variables[0]
+    names = {kind: shared if kind.uses_openmp else kind.size_variables[0] for kind in kinds if kind.size_variables}
+    sharing = [kind for kind in names if shared in kind.size_variables]
+    if len({names[kind] for kind in sharing}) > 1:
+        names |= dict.fromkeys(sharing, shared)
+    return list(dict.fromkeys(name for kind, name in names.items() if not kind.size_hint))
 
 
-def ways_to_size(facts: Facts, teams: Sequence[Team], threads: int) -> list[str]:
-    """The variable, and then any calls, that give these teams so many threads."""
-    kinds = dict.fromkeys(controller_of(facts, team.pool) if team.pool else team.kind for team in teams)
-    calls = [f"`{kind.resize_code.format(threads)}`" for kind in kinds if kind.resize_code]
-    return [f"`{size_variable(kinds)}={threads}`", *calls]
+def how_to_size(facts: Facts, teams: Sequence[Team], threads: int, opening: str) -> str:
+    """Sentences that name the knobs which these very teams read."""
+    kinds = dict.fromkeys(controller_of_team(facts, team) for team in teams)
+    # A variable that sized a pool may be stronger than the usual one, which would then have no effect.
+    in_force = (
+        team.pool.size_source for team in teams if team.pool and team.pool.size_source.origin is Origin.VARIABLE
+    )
+    names = dict.fromkeys([*size_variables(kinds), *filter(None, (source.variable for source in in_force))])
+    ways = [f"`{' '.join(f'{name}={threads}' for name in names)}`"] if names else []
+    if all(kind.resize_code for kind in kinds):
+        ways.append(" and ".join(f"`{kind.resize_code.format(threads)}`" for kind in kinds))
+    sentences = [f"{opening}: {', or '.join(ways)}." if ways else f"{opening}."]
+    sentences += [kind.size_advice(threads) for kind in kinds if kind.size_hint]
+    if unknown := [team.library for team in teams if not controller_of_team(facts, team).size_advice(threads)]:
+        sentences.append(f"For {words.listed(dict.fromkeys(unknown))}, look for the library's own setting.")
+    return " ".join(sentences)
 
 
 def larger_than(report: ThreadReport, cpus: int, limit: str, effect: str, fit: int) -> Candidate | None:
     """For `%threads`: the pools with more threads than `cpus`, which `limit` words, and what those will do."""
-    large = [pool for pool in report.pools if (pool.threads or 0) > cpus and not kind_named(pool.library).dormant]
+    large = [
+        pool
+        for pool in report.pools
+        if (pool.threads or 0) > cpus and not (kind_named(pool.library).dormant or pool.unused)
+    ]
     if not (sizes := {pool.library: pool.threads for pool in large}):
         return None
     named = words.listed(f"{library} ({threads})" for library, threads in sizes.items())
-    variable = size_variable([kind_named(library) for library in sizes])
+    variables = " ".join(f"{name}={fit}" for name in size_variables([kind_named(library) for library in sizes]))
     return Candidate(
         problem=True,
         headline=f"A pool is larger than {limit}.",
         detail=f"The threads of {named} will {effect}.",
         evidence={"pools": sizes, "cpus": fit},
-        fix=Fix(f"Run `%threads {fit}`, or start with `{variable}={fit}`.", Settings(threads=fit)),
+        fix=Fix(
+            f"Run `%threads {fit}`" + (f", or start with `{variables}`." if variables else "."), Settings(threads=fit)
+        ),
     )

@@ -8,7 +8,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 
-from nbcpu.diagnosis import rules
+from nbcpu.diagnosis import rules, words
 from nbcpu.diagnosis.rule import Candidate, Rule
 from nbcpu.model.findings import Finding
 
@@ -48,11 +48,10 @@ def run_rules(ask: Ask) -> tuple[list[Finding], dict[str, Exception]]:
 
 def _finding(found: Candidate, gist: str) -> Finding:
     severity = "problem" if found.problem else "note"
-    evidence = found.evidence
+    evidence, brief, detail = found.evidence, "", found.detail
     if place := found.place:
-        gist += f", in {place.label}"
+        opening = f"{words.percent(place.share)} of {found.place_of} in"
+        brief, detail = f"{opening} {place.label}.", f"{detail} {opening} {place.description}.".lstrip()
         evidence = evidence | {"function": place.name, "function_file": place.code.file, "function_line": place.line}
-    finding = Finding(
-        found.code, found.cause, severity, found.headline, evidence, found.cost_s, found.fix, gist, "", found.measured
-    )
-    return finding.followed_by(found.detail)
+    public = found.code, found.cause, severity, found.headline, evidence, found.cost_s, found.fix
+    return Finding(*public, _gist=gist, _detail="", _measured=found.measured, _place=brief).followed_by(detail)

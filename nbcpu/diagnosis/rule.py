@@ -39,6 +39,7 @@ class Candidate:
     evidence: dict[str, Any]  # plain JSON values
     measured: str = ""  # the figures of the evidence that the sentences above lack, with their units
     place: Place | None = None  # the user's function that is behind it; the verdict and the evidence name it
+    place_of: str = "the work was"  # as in "80% of the work was in `load`"
     cost_s: float | None = None  # CPU seconds wasted or left idle
     fix: Fix
     cause: str | None = None

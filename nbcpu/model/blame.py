@@ -14,6 +14,7 @@ from nbcpu.model.call_tree import ROOT, CallTree, Code
 from nbcpu.model.profile import Profile
 
 _FEWEST_SAMPLES = 5  # fewer may be chance
+_LEAST_SHARE = 0.15  # with less, no one function is to blame
 _LONGEST_SOURCE = 60
 _CELL_FILE = re.compile(r"<(?!string|stdin).*>|.*[/\\]ipykernel_\d+[/\\]\d+\.py")
 _COMPREHENSION = re.compile(r"(.*\.)?<(listcomp|dictcomp|setcomp|genexpr)>")
@@ -51,7 +52,7 @@ class Place:
         """As "`load` (data.py, line 3)"."""
         file = "" if _CELL_FILE.fullmatch(self.code.file or "<>") else re.split(r"[/\\]", self.code.file or "")[-1]
         where = ", ".join(filter(None, [file, f"line {self.line}" if self.line else ""]))
-        if self.name == "<module>":
+        if is_top_level(self.code):
             return where or "the cell"
         return _quoted(self.name) + (f" ({where})" if where else "")
 
@@ -105,7 +106,7 @@ class Blame:
         return ""
 
     def place(self, times: Iterable[tuple[Spent, float]]) -> Place | None:
-        """Each comes with the seconds that count. None if none of the user's functions was seen often enough."""
+        """Each comes with the seconds that count. None if none of the user's functions stands out."""
         total_s, by_call = 0.0, defaultdict[int, float](float)
         samples = 0
         for spent, seconds in times:
@@ -115,13 +116,16 @@ class Blame:
                 samples += spent.samples
         if samples < _FEWEST_SAMPLES:
             return None
-        functions: dict[Code, dict[tuple[int, str | None], float]] = defaultdict(lambda: defaultdict(float))
+        # Each line at a file's top level stands alone. It says less than a function, and so must have twice the time.
+        functions: dict[tuple[Code, int], dict[tuple[int, str | None], float]] = defaultdict(lambda: defaultdict(float))
         for call, seconds in by_call.items():
             function, caller = self._function_and_caller(call)
-            functions[function][self.tree.node_line[call], caller] += seconds
-        function, lines = max(functions.items(), key=lambda item: sum(item[1].values()))
+            line = self.tree.node_line[call]
+            functions[function, line if is_top_level(function) else 0][line, caller] += seconds
+        (function, _), lines = max(functions.items(), key=lambda item: sum(item[1].values()) / (2 if item[0][1] else 1))
         line, caller = max(lines, key=lines.__getitem__)
-        return Place(function, line, sum(lines.values()) / total_s, self.source(function.file, line), caller)
+        share = sum(lines.values()) / total_s
+        return Place(function, line, share, self.source(function.file, line), caller) if share >= _LEAST_SHARE else None
 
     def _function_and_caller(self, call: int) -> tuple[Code, str | None]:
         """A comprehension is part of the function that holds it."""
@@ -136,6 +140,10 @@ class Blame:
 def is_process_start(code: Code) -> bool:
     """Whether it is where a worker begins. The calls above it are its parent's, from the time of the fork."""
     return code.name.endswith("_bootstrap") and (code.file or "").endswith("process.py")
+
+
+def is_top_level(code: Code) -> bool:
+    return code.name in ("<module>", "<cell>")
 
 
 def _name(code: Code) -> str:

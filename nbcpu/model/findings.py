@@ -46,6 +46,12 @@ class Finding:
     _gist: str | None = field(default=None, repr=False, metadata=INTERNAL)
     _detail: str | None = field(default=None, repr=False, metadata=INTERNAL)  # all of `message` after the headline
     _measured: str = field(default="", repr=False, metadata=INTERNAL)  # the figures of `evidence`, in a sentence
+    _place: str = field(default="", repr=False, metadata=INTERNAL)
+
+    @property
+    def place_text(self) -> str:
+        """A short sentence that names the user's function and line. Empty where they are unknown."""
+        return self._place
 
     @property
     def evidence_text(self) -> str:

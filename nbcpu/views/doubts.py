@@ -28,6 +28,28 @@ def unchecked(profile: Profile) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
+def checked(profile: Profile) -> list[str]:
+    """What could be seen on every host, of that which the rules look at."""
+    first, *others = map(_seen_on, profile.parts or (profile,))
+    return [what for what in first if all(what in seen for seen in others)]
+
+
+def _seen_on(host: Profile) -> list[str]:
+    summary = host.summary
+    seen = {
+        "spin": summary.spin_s is not None,
+        "queueing for CPUs": summary.runqueue_wait_s is not None,
+        "other processes": any(core.other_s is not None or core.load_s is not None for core in host.cores),
+        "system time": summary.sys_s is not None,
+        "idle cores": True,
+        "the collector": summary.gc_s is not None,
+        "the GIL": any(thread.gil_wait_s is not None for thread in host.threads),
+        "polling": bool(host.excerpts),
+        "worker processes": host.call_tree is not None and len(host.processes) > 1,
+    }
+    return [what for what, is_seen in seen.items() if is_seen]
+
+
 def has_large_spin(profile: Profile) -> bool:
     return (profile.summary.spin_s or 0.0) > max(_LARGE_SPIN * (profile.summary.cpu_s or 0.0), 0.002)
 

@@ -200,3 +200,40 @@ def test_two_runtimes_that_would_abort_are_not_called_harmless(second, aborts):
     pools = tuple(replace(built.pool(), library=name, path=f"/lib/{name}.so") for name in ("libomp", second))
     (finding,) = diagnose_threads(ThreadReport(pools, (), built.machine())).findings
     assert ("Error #15" in finding.message, "harmless" in finding.fix.text) == (aborts, not aborts)
+
+
+def crowded(owner, runtime, size=8, jobs=4, library="x", **options):
+    shares = {"work": 0.25, "wait": 0.7, "library": library, "runtime": runtime}
+    threads = [thread for pid in range(1, jobs + 1) for thread in team(size, ALL, pid, **shares)]
+    record = simulate(two_sockets(8), threads, **options)
+    rows = tuple(replace(each, owner=owner) if each.is_worker else each for each in record.threads)
+    return replace(record, threads=rows, pools=with_rows(record, "pools", path=runtime).pools * (owner == "openmp"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "runtime", "library", "knob", "can_try"),
+    [
+        ("polars", "/p/_polars_runtime.abi3.so", "x", "`POLARS_MAX_THREADS=2`", True),
+        ("duckdb", "/p/_duckdb.so", "x", "SET threads = 2", False),
+        ("onnxruntime", "/p/onnxruntime_pybind11_state.so", "x", "intra_op_num_threads = 2", True),
+        ("openmp", "/lib/libgomp.so.1", "generated code", "`NUMBA_NUM_THREADS=2`", True),
+        ("libstrange", "/p/libstrange.so", "x", "For libstrange, look for the library's own setting.", False),
+    ],
+)
+def test_oversubscription_names_the_knob_that_the_busy_pool_reads(owner, runtime, library, knob, can_try):
+    (finding,) = diagnose(crowded(owner, runtime, library=library)).findings
+    assert knob in finding.fix.text and "OMP_NUM_THREADS" not in finding.fix.text
+    assert (finding.fix.settings is not None) == can_try
+
+
+def test_pools_of_one_thread_are_not_given_one_thread():
+    (finding,) = diagnose(crowded("polars", "/p/_polars_runtime.abi3.so", size=2, jobs=16)).findings
+    assert finding.fix.text.startswith("Each pool has one thread already. Run at most 8 at a time")
+    assert finding.fix.settings is None
+
+
+def test_evidence_is_a_sentence_with_units():
+    (finding,) = diagnose(spinning()).findings
+    assert finding.evidence_text == (
+        "7 threads spun for 13.7 s in the run: 98% of the workers' CPU time. It cost 14 CPU seconds."
+    )

@@ -98,7 +98,11 @@ def test_each_system_has_its_capabilities_and_one_python_thread_is_healthy_on_al
     expected = dict(zip(["spin", "cores", "stacks", "symbols", "children"], levels.split(), strict=True))
     assert profile.to_dict()["capabilities"] == vars(profile.capabilities) == expected
     assert load_profile(profile.save(tmp_path / "p.nbcpu")) == record
-    assert verdict(record) == "Healthy: the cell kept 0.90 of 2 cores busy, and no problem was found."
+    said, _, checked = verdict(record).partition(" Checked: ")
+    assert (
+        said == "Healthy: the cell kept 0.90 of 2 cores busy, and no problem was found. 100% of the time was in line 1."
+    )
+    assert ("spin" in checked, "queueing" in checked) == (system != "psutil", system not in ("gvisor", "psutil"))
 
 
 def test_without_a_sampler_nothing_is_known():
@@ -225,9 +229,8 @@ def test_a_run_that_the_rules_pass_over_is_too_short_to_judge():
 
 def test_healthy_beside_much_spin_says_why():
     brief = recorded("perf", dataclasses.replace(MAIN, work=0.002), worker(spin=0.05))
-    assert verdict(brief).endswith(
-        "no problem was found. The spin is too brief to matter: at most 100 ms in any thread."
-    )
+    assert verdict(brief).startswith("Healthy")
+    assert verdict(brief).endswith("The spin is too brief to matter: at most 100 ms in any thread.")
     fed = recorded("perf", dataclasses.replace(MAIN, work=0.7), worker(work=0.6, spin=0.4))
     assert verdict(fed).startswith("Healthy")
     assert verdict(fed).endswith("quick wake-ups for workers that worked 60% of their time.")

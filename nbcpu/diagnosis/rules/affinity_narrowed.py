@@ -127,6 +127,10 @@ def _confined(facts: Facts, threads: list[Thread], cpus: set[int], cost_s: float
         f"CPU {format_cpus(cpus)}, while {words.count(len(idle), 'other allowed CPU')} idled.",
         detail=f"That is in {words.listed(map(facts.name_of, pids))}. {cause}",
         evidence=evidence | {"set_by": set_by},
+        measured=f"They ran for {words.seconds(cpu_of(threads))}"
+        + ("" if wait_s is None else f" and queued for {words.seconds(wait_s)}")
+        + f", and did not use CPU {format_cpus(idle)}.",
+        place=facts.calls.working_in(threads),
         cost_s=cost_s,
         fix=fix,
         explains=["oversubscription", *SYMPTOMS_OF_CONTENTION] if problem else (),

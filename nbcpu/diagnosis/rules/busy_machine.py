@@ -51,6 +51,8 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
         detail=detail,
         evidence={"other_s": others_s, "runqueue_wait_s": wait_s, "cpus": len(cpus), "others": others},
         measured=measured,
+        place=facts.busiest_place,
+        place_of="the delayed work was",
         cost_s=lost_s,
         fix=fix,
         explains=SYMPTOMS_OF_CONTENTION,

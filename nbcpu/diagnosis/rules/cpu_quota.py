@@ -45,6 +45,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
         detail=detail,
         evidence={"quota": quota, "source": source, "throttled_s": throttled_s, "throttled_share": share},
         measured=f"The quota is set in {words.code(source, 200)}." if source else "",
+        place=facts.busiest_place,
         cost_s=throttled_s,
         fix=fix,
         explains=SYMPTOMS_OF_CONTENTION,

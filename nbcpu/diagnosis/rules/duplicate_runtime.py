@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
@@ -18,7 +19,8 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
     runtimes = max((openmp_runtimes(facts.pools_of(pid)) for pid in facts.processes), key=len, default=[])
     both_ran = len(facts.working_teams) > 1 and all(team.pool in runtimes for team in facts.working_teams)
     queueing = (other.cost_s for other in found if other.code == "oversubscription" and other.problem)
-    return _candidates(runtimes, harm_s=next(queueing, None) if both_ran else None)
+    for candidate in _candidates(runtimes, harm_s=next(queueing, None) if both_ran else None):
+        yield dataclasses.replace(candidate, place=facts.busiest_place) if candidate.problem else candidate
 
 
 def _in_report(report: ThreadReport) -> Iterator[Candidate]:

@@ -1,12 +1,14 @@
-"""gil-bound: Python threads take turns. Runs in any process."""
+"""gil-bound: Python threads take turns, or one queues behind another. Runs in any process."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import Facts, cpu_of, share_in, wait_of
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.blame import Place
 from nbcpu.model.findings import Fix
 from nbcpu.model.threads import Thread
 
@@ -19,12 +21,68 @@ _ONE_THREAD, _QUEUEING, _POOL = 0.85, 0.4, 0.5
 _IDLE_CORES = 0.5  # with less, there was nowhere else to run
 _IN_PYTHON = 0.5  # of their work: this much is quoted as evidence
 _HARDLY_IN_PYTHON = 0.1  # with less, the lock that they share may be another
+_CONVOY_S, _CONVOY_OF_WALL = 0.5, 0.35  # for which one thread queued
+_BRIEF = 0.2  # its own CPU time, over its wait and over the busy thread's time
+_MOSTLY_QUEUES = 0.6  # of its time in those calls: with less, the calls themselves are slow
+_FEWEST_TURNS_PER_S, _MOST_TURNS_PER_S = 30, 1500  # 200 by default; with the most, the interval is short already
+_PAUSES = re.compile(r"\b(sleep|wait|join)\(")
 
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
     without_gil = {process.pid for process in facts.profile.processes if process.free_threaded}
     pids = dict.fromkeys(thread.pid for thread in facts.busy if thread.pid not in without_gil)
+    convoys = filter(None, (_convoy(facts, pid) for pid in pids))
+    yield max(convoys, key=lambda candidate: candidate.cost_s or 0.0, default=None)
     yield next(filter(None, (_in_process(facts, pid) for pid in pids)), None)
+
+
+def _convoy(facts: Facts, pid: int) -> Candidate | None:
+    """A thread that gives the GIL up for each brief call, and must then wait for a busy thread's turn to end."""
+    calls, threads = facts.calls, [thread for thread in facts.threads_of(pid) if not thread.is_worker]
+    busy = max(threads, key=lambda thread: thread.cpu_s or 0.0, default=None)
+    if busy is None or not any(thread.gil_wait_s for thread in threads):
+        return None
+    holding = calls.working_in([busy])
+    victims = [thread for thread in threads if _is_held_up(facts, thread, busy, holding)]
+    waited_s = max((thread.gil_wait_s or 0.0 for thread in victims), default=0.0)
+    # One long call in C keeps the GIL too, but takes no turns, and no interval would shorten it.
+    if not victims or (busy.switches is not None and busy.switches < _FEWEST_TURNS_PER_S * waited_s):
+        return None
+    who = words.listed(words.thread(facts.name_of(pid), each) for each in victims)
+    holder = words.thread(facts.name_of(pid), busy) + (f" computes in {holding.label}" if holding else " computes")
+    text = "Make fewer, larger calls, or move the busy thread's work to a process."
+    if (busy.switches or 0) < _MOST_TURNS_PER_S * waited_s:
+        text = (
+            f"Call `sys.setswitchinterval(0.0001)`, which makes each wait 50 times shorter. Better still: m{text[1:]}"
+        )
+    return Candidate(
+        problem=True,
+        cause="convoy",
+        headline=f"{who[0].upper()}{who[1:]} queued for the GIL for {words.seconds(waited_s)}.",
+        detail=f"Each brief read, write or native call gives the GIL up. While {holder}, getting it back takes a "
+        "whole switch interval, 5 ms by default.",
+        evidence={"threads": len(victims), "gil_wait_s": waited_s, "cpu_s": cpu_of(victims)},
+        measured=f"Beside that wait, {'it' if len(victims) == 1 else 'they'} ran for {words.seconds(cpu_of(victims))}, "
+        f"and the busy thread for {words.seconds(cpu_of([busy]))}.",
+        place=calls.place((each, each.gil_wait_s) for each in calls.of(victims)),
+        place_of="the wait was",
+        cost_s=waited_s,
+        fix=Fix(text),
+        explains=["gil-bound", "single-core"],
+        topic=Topic.WASTE,
+    )
+
+
+def _is_held_up(facts: Facts, thread: Thread, busy: Thread, holding: Place | None) -> bool:
+    waited_s, cpu_s = thread.gil_wait_s or 0.0, thread.cpu_s or 0.0
+    if waited_s < max(_CONVOY_S, _CONVOY_OF_WALL * facts.wall_s) or cpu_s > _BRIEF * min(waited_s, cpu_of([busy])):
+        return False
+    spent = facts.calls.of([thread])
+    place = facts.calls.place((each, each.gil_wait_s) for each in spent)
+    # A thread that wakes from a sleep is in no hurry, and one that runs the holder's own code only takes its turn.
+    if place is None or _PAUSES.search(place.source) or (holding and holding.code == place.code):
+        return False
+    return waited_s >= _MOSTLY_QUEUES * sum(each.wall_s for each in spent if each.gil_wait_s)
 
 
 def _in_process(facts: Facts, pid: int) -> Candidate | None:
@@ -41,6 +99,7 @@ def _in_process(facts: Facts, pid: int) -> Candidate | None:
     if cost_s < _IDLE_CORES * shared_s:
         return None
     in_python = _python_share(threads) if facts.profile.sources == "perf" else None
+    waited_s = sum(thread.gil_wait_s or 0.0 for thread in threads)
     detail = "Only the one that holds the interpreter's lock, the GIL, can run"
     if in_python is not None and in_python >= _IN_PYTHON:
         detail += f", and {words.percent(in_python)} of their work was in the interpreter"
@@ -49,6 +108,9 @@ def _in_process(facts: Facts, pid: int) -> Candidate | None:
         headline=f"{running} Python threads took turns, and together used {words.amount(cores)} cores.",
         detail=f"{detail}.",
         evidence={"threads": running, "shared_s": shared_s, "python_share": in_python},
+        measured=f"They were at work together for {words.seconds(shared_s)}"
+        + (f", and waited {words.seconds(waited_s)} in all for the GIL." if waited_s else "."),
+        place=facts.calls.working_in(threads),
         cost_s=cost_s,
         fix=Fix("Use processes (`ProcessPoolExecutor`, joblib), or move the work into calls that release the GIL."),
         explains=["single-core"],

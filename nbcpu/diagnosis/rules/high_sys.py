@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import Facts, burnt_by
-from nbcpu.diagnosis.pools import oversized_team, ways_to_size
+from nbcpu.diagnosis.pools import how_to_size, oversized_team
 from nbcpu.diagnosis.rule import SYMPTOMS_OF_CONTENTION, Candidate, Rule, Topic
 from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
@@ -38,7 +38,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
     born = sum(thread.owner == "main" and thread.started_s > 0 and thread.pid != facts.root for thread in threads)
     if born:
         detail += f" That includes the start of {words.count(born, 'process')}."
-    elif line := max(facts.profile.lines, key=lambda line: line.cpu_s or 0.0, default=None):
+    elif not facts.busiest_place and (line := max(facts.profile.lines, key=lambda line: line.cpu_s or 0, default=None)):
         detail += f" The busiest is {words.line_of(line)}."
     evidence = {
         "sys_s": sys_s,
@@ -62,6 +62,9 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
         headline=f"{share} of the CPU time, {words.seconds(sys_s)}, went to the operating system.",
         detail=detail,
         evidence=evidence,
+        measured=f"Of {words.seconds(facts.cpu_s)} of CPU time, {words.seconds(sys_s)} was system time.",
+        place=facts.busiest_place,
+        place_of="the CPU time was",
         cost_s=sys_s,
         fix=fix,
         explains=explains,
@@ -141,7 +144,7 @@ def _explain_scheduling(facts: Facts, switches: int) -> tuple[str, Fix]:
     fewer = max(min(size, cpus) // 4, 1)
     detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}."
     detail += " Each job is too small to be worth sharing."
-    text = f"Use fewer threads, such as {' or '.join(reversed(ways_to_size(facts, [team], fewer)))}."
+    text = how_to_size(facts, [team], fewer, f"Use fewer threads, such as {fewer}")
     text += f" `{'%%cputune' if facts.in_kernel else 'nbcpu tune'}` finds the best count."
     return detail, Fix(text, Settings(threads=fewer))
 

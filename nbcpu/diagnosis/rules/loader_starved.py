@@ -1,4 +1,4 @@
-"""loader-starved: a consumer waits for its worker processes. Runs in any process."""
+"""loader-starved: a consumer waits for its batches, or for its worker processes. Runs in any process."""
 
 from __future__ import annotations
 
@@ -6,59 +6,90 @@ import math
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Doing
+from nbcpu.diagnosis.crews import STARVED, Crew, crews_of, most_alive
 from nbcpu.diagnosis.facts import AT_WORK, Facts, cpu_of
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.blame import Place, is_top_level
 from nbcpu.model.findings import Fix
 from nbcpu.model.threads import Thread
-from nbcpu.runtimes.traits import is_loader_worker
 
-_STARVED, _LEAST_S = 0.3, 0.25  # of the wall time, and in seconds; a well-fed loop waits only for its first batch
+_LEAST_S = 0.25
 # With no stack to go by: the workers never rest, and the consumer mostly does, but wakes to take their results.
 _NEVER_REST, _MOSTLY_RESTS, _FEWEST_WAKE_UPS = 0.8, 0.6, 10
 _SPARE = 0.35  # of the physical cores: a process pool that leaves less idle is doing its job
 _WAITING_TOO = 0.5  # a worker's load: with less, it is not the CPU that it lacks
 _IDLE_CORES = 0.5  # room for another worker
+_GUILTY = 0.5  # of the loading: a function with this much is the one to work on
+# With no workers, loading must take this share of the wall time; it is a problem if one function takes this long.
+_ALONE, _ALONE_S = 0.5, 2.0
+_FIRST_WORKERS = 4
 
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
-    for consumer in (thread for thread in facts.profile.threads if thread.owner == "main" or "loader" in thread.waits):
-        processes = facts.profile.processes
-        # A fork server, Python's default from 3.14 on, starts the workers in the consumer's place.
-        servers = {each.pid for each in processes if each.parent == consumer.pid and each.worker and not each.forked}
-        servers &= {each.parent for each in processes if each.forked}
-        children = (each for each in processes if each.parent in (consumer.pid, *servers) and each.pid not in servers)
-        pids = {child.pid for child in children if child.rank is None and (child.forked or child.worker)}
-        workers = [thread for thread in facts.profile.threads if thread.pid in pids and thread.owner == "main"]
-        if workers and (candidate := _starved(facts, consumer, workers)):
-            yield candidate
-            return
+    crews = (crew for crew in crews_of(facts) if crew.program is None)
+    yield next(filter(None, (_starved(facts, crew) for crew in crews)), None) or _without_workers(facts)
 
 
-def _starved(facts: Facts, consumer: Thread, workers: list[Thread]) -> Candidate | None:
-    loaders = [worker for worker in workers if is_loader_worker(worker.name)]
-    running, active_s = max(facts.most_at_once(loaders or workers), 1), facts.active_s(loaders or workers)
-    load = cpu_of(loaders or workers) / (running * active_s) if active_s else 0.0
+def _starved(facts: Facts, crew: Crew) -> Candidate | None:
+    consumer = max([crew.parent, *facts.threads_of(crew.parent.pid)], key=lambda thread: thread.waits.get("loader", 0))
+    workers = crew.loaders or list(crew.members)
+    running, active_s = max(facts.most_at_once(workers), 1), facts.active_s(workers)
+    load = cpu_of(workers) / (running * active_s) if active_s else 0.0
     waited_s = consumer.waits.get("loader", 0.0)
-    stack_would_show = bool(loaders and facts.profile.lines)
+    stack_would_show = bool(crew.loaders and (facts.profile.lines or facts.calls.of([consumer])))
     if not waited_s and not stack_would_show and load > _NEVER_REST:
-        waited_s = _inferred_wait_s(facts, consumer, workers, active_s)
+        waited_s = _inferred_wait_s(facts, consumer, list(crew.members), active_s)
     idle_cores, physical = facts.idle_s() / facts.wall_s, len(facts.machine.allowed_physical)
-    is_loader = bool(loaders) or "loader" in consumer.waits
-    has_room = min(idle_cores, physical - running) >= _SPARE * physical
-    if waited_s < max(_STARVED * facts.wall_s, _LEAST_S) or not (is_loader or has_room):
+    is_loader, size = bool(crew.loaders) or "loader" in consumer.waits, max(most_alive(workers), running)
+    has_room = min(idle_cores, physical - size) >= _SPARE * physical
+    starting_s = facts.calls.cpu_s(workers, Doing.START) / running  # more workers would not shorten that
+    if waited_s - starting_s < max(STARVED * facts.wall_s, _LEAST_S) or not (is_loader or has_room):
         return None
     who = "The loop" if consumer.pid == facts.root else facts.name_of(consumer.pid).capitalize()
-    what = words.count(running, "loader worker" if is_loader else "worker process")
-    detail, fix = _explain(facts, is_loader, running, load, idle_cores)
+    what = words.count(size, "loader worker" if is_loader else "worker process")
+    by = facts.calls.staying_in if load < _WAITING_TOO else facts.calls.working_in
+    place = by(workers, Doing.FETCH, Doing.WORK)
+    detail, fix = _explain(facts, is_loader, size, load, idle_cores, place)
     return Candidate(
         # A process pool is often smaller than the machine on purpose; only a lone worker is surely a bottleneck.
-        problem=idle_cores >= _IDLE_CORES and (is_loader or running == 1),
+        problem=idle_cores >= _IDLE_CORES and (is_loader or size == 1),
         headline=f"{who} spent {words.percent(waited_s, facts.wall_s)} of the time waiting for its {what}.",
         detail=detail,
-        evidence={"waited_s": waited_s, "workers": running, "worker_load": load, "idle_cores": idle_cores},
-        cost_s=idle_cores * waited_s,
+        evidence={"waited_s": waited_s, "workers": size, "worker_load": load, "idle_cores": idle_cores},
+        measured=f"It waited for {words.seconds(waited_s)} of {words.seconds(facts.wall_s)}, "
+        f"and the {what} ran for {words.seconds(cpu_of(workers))}.",
+        place=place,
+        place_of="the loading was" if is_loader else "the workers' time was",
+        cost_s=max(idle_cores, 1.0) * waited_s if is_loader else idle_cores * waited_s,
         fix=fix,
         explains=["gil-bound", "single-core"],
+    )
+
+
+def _without_workers(facts: Facts) -> Candidate | None:
+    """The loop makes its own batches, and the user's own code makes that slow."""
+    mains = (thread for thread in facts.threads_of(facts.root) if thread.owner == "main")
+    fetching = facts.calls.of(mains, Doing.FETCH)
+    waited_s = sum(each.wall_s for each in fetching)
+    place = facts.calls.place((each, each.wall_s) for each in fetching)
+    if waited_s < max(_ALONE * facts.wall_s, _LEAST_S) or place is None or is_top_level(place.code):
+        return None
+    text = f"Make {words.code(place.name)} cheaper, or do its work once and keep the result."
+    if facts.whole_cpus > 1:
+        text += f" `num_workers={min(facts.whole_cpus, _FIRST_WORKERS)}` loads batches while the loop computes."
+    return Candidate(
+        problem=waited_s * place.share >= _ALONE_S,
+        cause="no-workers",
+        headline=f"The loop spent {words.percent(waited_s, facts.wall_s)} of the time making its own batches.",
+        detail="Its DataLoader has no workers.",
+        evidence={"waited_s": waited_s, "workers": 0},
+        measured=f"Loading took {words.seconds(waited_s)} of {words.seconds(facts.wall_s)}.",
+        place=place,
+        place_of="the loading was",
+        cost_s=waited_s * max(facts.capacity - 1, 1.0),
+        fix=Fix(text),
+        explains=["single-core"],
     )
 
 
@@ -70,20 +101,25 @@ def _inferred_wait_s(facts: Facts, consumer: Thread, workers: list[Thread], acti
     return rested_s if rested_s > _MOSTLY_RESTS * active_s else 0.0
 
 
-def _explain(facts: Facts, is_loader: bool, running: int, load: float, idle_cores: float) -> tuple[str, Fix]:
+def _explain(
+    facts: Facts, is_loader: bool, size: int, load: float, idle_cores: float, place: Place | None
+) -> tuple[str, Fix]:
     option = "`num_workers`" if is_loader else "the number of workers"
     tune = "; `%%cputune --param` finds the best count" if facts.in_kernel else ""
+    is_guilty = is_loader and place is not None and place.share >= _GUILTY
+    cheaper = words.code(place.name) if place and is_guilty else "each item"
+    cheaper = f"Make {cheaper} cheaper, or do its work once and keep the result."
     if load < _WAITING_TOO:
         detail = f"The workers were on a CPU only {words.percent(load)} of the time:"
         detail += " they wait too, for storage, the network or their own start."
         text = f"Raise {option}, even past the number of cores{tune}."
-        return detail, Fix(f"{text} If each epoch is short, set `persistent_workers=True`.")
+        return detail, Fix(f"{text} If each epoch is short, keep the workers: `persistent_workers=True`.")
     if idle_cores >= _IDLE_CORES:
-        detail = f"{'It was' if running == 1 else 'They were'} {words.percent(load)} busy,"
+        detail = f"{'It was' if size == 1 else 'They were'} {words.percent(load)} busy,"
         detail += f" while {words.amount(idle_cores)} cores stood idle."
-        return detail, Fix(f"Raise {option} to about {running + math.floor(idle_cores + 0.5)}{tune}.")
-    text = "More workers will not help. Make each item cheaper to load: decode once and cache it."
-    return "They already fill the CPUs.", Fix(text)
+        more = f"aise {option} from {size} to about {size + math.floor(idle_cores + 0.5)}{tune}."
+        return detail, Fix(f"{cheaper} Or r{more}" if is_guilty else f"R{more}")
+    return "The CPUs were full.", Fix(f"More workers will not help. {cheaper}")
 
 
-RULE = Rule("loader-starved", "the loop waits for its workers", Topic.IDLENESS, _in_profile)
+RULE = Rule("loader-starved", "the loop waits for its data", Topic.IDLENESS, _in_profile)

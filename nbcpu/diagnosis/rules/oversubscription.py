@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
+from nbcpu.diagnosis.crews import STARVED
 from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
-from nbcpu.diagnosis.pools import larger_than, ways_to_size
+from nbcpu.diagnosis.pools import controller_of_team, how_to_size, larger_than
 from nbcpu.diagnosis.rule import SYMPTOMS_OF_CONTENTION, Candidate, Rule, Topic
 from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
@@ -23,23 +24,27 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
     cpus, running = len(facts.allowed), facts.most_at_once(facts.busy)
     if running <= cpus or (queued_s := _own_queueing(facts, running)) < max(_NOTE * facts.cpu_s, _LEAST_S):
         return
+    if _loader_is_the_limit(facts):
+        return
     measure = wait_of if facts.knows_queueing else cpu_of
     by_process = {pid: measure(facts.threads_of(pid)) for pid in {thread.pid for thread in facts.busy}}
     pids = sorted(pid for pid, seconds in by_process.items() if seconds >= _NAMED * max(by_process.values()))
     mains = [max(facts.threads_of(pid), key=lambda thread: thread.cpu_s or 0.0) for pid in pids]
     processes = max(facts.most_at_once(mains), 1)
-    callers = facts.most_at_once(thread for thread in facts.busy if not thread.is_worker and thread.pid in pids)
+    callers = facts.most_at_once(thread for thread in facts.busy if not thread.is_worker)
     wait_s, spin_s = facts.summary.runqueue_wait_s, facts.summary.spin_s or 0.0
-    detail = _who_competed(facts, pids, callers)
+    detail, measured = _who_competed(facts, pids, callers), ""
     if wait_s is not None:
-        detail += f" They queued for {words.seconds(wait_s)} and ran for {words.seconds(facts.cpu_s)}"
-        detail += f", of which {words.seconds(spin_s)} was spin." if spin_s > _NOTABLE_SPIN * facts.cpu_s else "."
+        measured = f"They queued for {words.seconds(wait_s)} and ran for {words.seconds(facts.cpu_s)}"
+        measured += f", of which {words.seconds(spin_s)} was spin." if spin_s > _NOTABLE_SPIN * facts.cpu_s else "."
     pools, problem = len(facts.working_teams), queued_s >= _PROBLEM * facts.cpu_s
     yield Candidate(
         problem=problem,
         headline=f"{running} threads competed for {words.count(cpus, 'CPU')}.",
         detail=detail,
         evidence={"threads": running, "cpus": cpus, "processes": processes, "pools": pools, "runqueue_wait_s": wait_s},
+        measured=measured,
+        place=facts.busiest_place,
         cost_s=min(queued_s, facts.cpu_s),
         fix=_fix(facts, max(processes, callers)),
         explains=SYMPTOMS_OF_CONTENTION if problem else (),
@@ -59,6 +64,15 @@ def _own_queueing(facts: Facts, running: int) -> float:
         return facts.cpu_s if running >= 2 * cpus and facts.cpu_s > _FULL * cpus * facts.wall_s else 0.0
     # While another process holds a CPU, all of our threads that share that CPU queue.
     return wait_s - (facts.summary.throttled_s or 0.0) - facts.others_s(facts.allowed) * running / cpus
+
+
+def _loader_is_the_limit(facts: Facts) -> bool:
+    """The loop waits for workers that fit the CPUs, so whatever queues beside them matters less."""
+    waiting = {
+        thread.pid for thread in facts.profile.threads if thread.waits.get("loader", 0) >= STARVED * facts.wall_s
+    }
+    others = [thread for thread in facts.busy if thread.pid not in waiting]
+    return len(waiting) == 1 and 0 < facts.most_at_once(others) <= len(facts.allowed)
 
 
 def _who_competed(facts: Facts, pids: list[int], callers: int) -> str:
@@ -85,9 +99,15 @@ def _fix(facts: Facts, callers: int) -> Fix:
     if passive and callers == 1 and len(teams) > 1 and all(len(team.workers) < cpus for team in teams):
         text = f"Each pool spins on the CPUs that the next one needs. Start {facts.launch} with passive waiting"
         return Fix(f"{text}: `{passive}`.", Settings(wait="passive"))
+    largest = max(team.size for team in teams)
     each = max(cpus // callers, 1)
-    text = f"Give each pool {words.count(each, 'thread')}: {', or '.join(ways_to_size(facts, teams, each))}."
-    return Fix(f"{text} {fewer}" if callers > cpus else text, Settings(threads=each))
+    each = each if each < largest else largest // 2  # several pools in each process
+    if not each:
+        return Fix(f"Each pool has one thread already. {fewer if callers > cpus else 'Run fewer things at a time.'}")
+    larger = [team for team in teams if team.size > each]
+    text = how_to_size(facts, larger, each, f"Give each pool {words.count(each, 'thread')}")
+    can_try = any(controller_of_team(facts, team).size_variables for team in larger)
+    return Fix(f"{text} {fewer}" if callers > cpus else text, Settings(threads=each) if can_try else None)
 
 
 RULE = Rule(

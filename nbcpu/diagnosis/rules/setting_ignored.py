@@ -33,7 +33,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
             found = [other for other in found if other not in symptoms]
             detail = f"{ignored.detail} {symptoms[0].headline}"
             ignored = dataclasses.replace(ignored, detail=detail, cost_s=symptoms[0].cost_s, explains=symptoms)
-        yield ignored
+        yield dataclasses.replace(ignored, place=facts.busiest_place) if ignored.problem else ignored
 
 
 def _in_report(report: ThreadReport) -> Iterator[Candidate]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import GPU_BOUND, Facts, cpu_of, share_in
-from nbcpu.diagnosis.pools import controller_of, pool_at_work, pool_of_one, size_variable
+from nbcpu.diagnosis.pools import controller_of, pool_at_work, pool_of_one, size_variables
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
 from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
@@ -75,6 +75,8 @@ def _pools_of_one(facts: Facts) -> Candidate | None:
         headline=f"{who}, because the pool of {library} has one thread.",
         detail=detail,
         evidence={"library": library, "threads": 1, "source": source.text, "processes": running, "idle_cores": spare},
+        measured=f"{words.count(running, 'thread')} worked for {words.seconds(cpu_of(threads))}.",
+        place=facts.calls.working_in(threads),
         cost_s=cost_s,
         fix=fix,
         topic=Topic.IDLENESS if cost_s >= _LEAST_IDLE_S else Topic.REMARK,
@@ -83,7 +85,7 @@ def _pools_of_one(facts: Facts) -> Candidate | None:
 
 def _grow_pool(facts: Facts, pool: Pool, threads: list[Thread], running: int) -> Fix:
     kind, source = controller_of(facts, pool), pool.size_source
-    variable = source.variable or size_variable([kind])
+    variable = source.variable or "".join(size_variables([kind]))
     if source.origin is Origin.LIMIT:
         text = f"Start {facts.launch} without `{variable}`: it caps every team, whatever `get_num_threads()` says."
         return Fix(text, Settings(env={variable: None}))
@@ -91,7 +93,9 @@ def _grow_pool(facts: Facts, pool: Pool, threads: list[Thread], running: int) ->
     call = (kind.resize_code or ("%threads {}" if facts.in_kernel and kind.settable else "")).format(each)
     also = "".join(f" {name}={value}" for name, value in kind.to_allow(each, {}).items())
     text = f"Start {facts.launch} with `{variable}={each}{also}`" + (f", or run `{call}`." if call else ".")
-    if source.origin is Origin.CALL and call:  # that call would override the variable again
+    if kind.size_hint or not variable:
+        text = kind.size_advice(each)
+    elif source.origin is Origin.CALL and call:  # that call would override the variable again
         text = f"Change the call that set it, or run `{call}`."
     pinned = any(len(thread.affinity or facts.allowed) < each for thread in threads)
     return Fix(text, Settings(threads=each, affinity="all" if pinned else None))
@@ -112,6 +116,7 @@ def _small_pool(facts: Facts) -> Candidate | None:
         headline=f"The pool of {pool.library} kept its {size} threads busy, on {cores} cores.",
         detail=f"Its size: {words.source(source)}.",
         evidence={"library": pool.library, "threads": size, "source": source.text, "idle_cores": cores - size},
+        place=facts.busiest_place,
         cost_s=(cores - size) * facts.wall_s,
         fix=Fix(f"If the other cores are yours to use, try {cores} threads.", Settings(threads=cores)),
     )
@@ -122,7 +127,8 @@ def _serial(facts: Facts, thread: Thread) -> Candidate:
     library = max(thread.libraries, key=thread.libraries.__getitem__, default=None)
     runs_the_cell = thread.pid == facts.root and thread.owner == "main"
     line = max(facts.profile.lines if runs_the_cell else (), key=lambda line: line.wall_s, default=None)
-    detail = f"Most of the time is in {words.line_and_frame(line)}." if line else ""
+    place = facts.calls.working_in([thread])
+    detail = f"Most of the time is in {words.line_and_frame(line)}." if line and not place else ""
     estimated = "" if facts.profile.sources == "perf" else "an estimated "
     pool = pool_at_work(facts, thread)
     cause, fix = "serial", _serial_fix(facts, thread, pool)
@@ -132,6 +138,8 @@ def _serial(facts: Facts, thread: Thread) -> Candidate:
         fix = Fix("More threads will not help. Work on whole arrays or larger batches, or use several processes.")
         if (process := facts.processes.get(thread.pid)) and process.free_threaded:
             fix = Fix("Work on whole arrays or larger batches, or split the work over Python threads: there is no GIL.")
+    elif thread.is_worker:
+        headline = f"One core worked, in one thread of {thread.owner}."
     elif library is None:
         headline = "One core worked; whether in Python or in native code could not be seen."
     elif pool:
@@ -142,12 +150,24 @@ def _serial(facts: Facts, thread: Thread) -> Candidate:
         headline = f"One core worked, in code that uses no pool ({estimated}{share} in {library})."
     evidence = {"library": library, "python_share": python if library else None, "line": line.line if line else None}
     return Candidate(
-        problem=False, cause=cause, headline=headline, detail=detail, evidence=evidence, cost_s=facts.idle_s(), fix=fix
+        problem=False,
+        cause=cause,
+        headline=headline,
+        detail=detail,
+        evidence=evidence,
+        measured=f"One thread ran for {words.seconds(cpu_of([thread]))} of {words.seconds(facts.wall_s)}.",
+        place=place,
+        cost_s=facts.idle_s(),
+        fix=fix,
     )
 
 
 def _serial_fix(facts: Facts, thread: Thread, at_work: Pool | None) -> Fix:
-    small = [pool for pool in facts.pools_of(thread.pid) if pool.threads == 1 and is_team(pool.owner) and pool.settable]
+    small = [
+        pool
+        for pool in facts.pools_of(thread.pid)
+        if pool.threads == 1 and not pool.unused and is_team(pool.owner) and pool.settable
+    ]
     if small and not at_work:  # an extension may use OpenMP without showing it
         text = f"If that code uses {small[0].library}, its pool of one thread is the limit."
         return Fix(text, Settings(threads=max(facts.whole_cpus, 2)))

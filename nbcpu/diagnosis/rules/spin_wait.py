@@ -11,6 +11,7 @@ from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import Facts, Team, burnt_by, cpu_of, wait_of
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
 from nbcpu.diagnosis.spin_lines import burning_line, waking_line
+from nbcpu.model.blame import is_top_level
 from nbcpu.model.findings import Fix
 from nbcpu.model.profile import Line
 from nbcpu.model.settings import Settings
@@ -167,11 +168,20 @@ def _candidate(facts: Facts, spin: _Spin) -> Candidate | None:
         "woke_line": woke.line if woke else None,
         "burnt_line": burnt.line if burnt else None,
     }
+    workers = [worker for each in spin.teams for worker in each.workers]
+    place = (
+        None if team.kind.polls_always else facts.calls.place((each, each.spin_s) for each in facts.calls.of(workers))
+    )
+    after = f", and for {words.seconds(spin.after_s)} after it" if spin.after_s >= 0.001 else ""
     return Candidate(
         problem=spin.endless or (spin.share >= _PROBLEM_SHARE and spin.each_s >= _PROBLEM_S),
         headline=f"Idle {who} burnt {estimated}{words.amount(spin.total_s)} of {words.amount(all_s)} CPU seconds.",
         detail=_detail(facts, spin, woke, burnt),
         evidence=evidence,
+        measured=f"{words.count(spin.workers, 'thread')} spun for {words.seconds(spin.in_cell_s)} in the run{after}: "
+        f"{words.percent(spin.share)} of the workers' CPU time.",
+        place=None if place and woke and is_top_level(place.code) else place,
+        place_of="the spin followed calls",
         cost_s=spin.total_s,
         fix=_fix(facts, spin),
         explains=[Topic.REMARK],

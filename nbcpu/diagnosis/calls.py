@@ -1,0 +1,101 @@
+"""What the sampled stacks show threads to be doing, by the library calls in them. Runs in any process."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable
+
+from nbcpu.model.blame import Blame, Place, Spent, is_process_start
+from nbcpu.model.call_tree import ROOT, Code
+from nbcpu.model.profile import Profile
+from nbcpu.model.threads import Thread
+
+
+class Doing(enum.Enum):
+    WORK = enum.auto()  # anything else
+    START = enum.auto()  # importing, or starting and stopping a worker process
+    TRANSFER = enum.auto()  # pickling tasks and results, and passing them between processes
+    WAIT = enum.auto()  # waiting for a queue or a pipe, or asking whether it is ready
+    FETCH = enum.auto()  # making a DataLoader's batch
+    EVENT_LOOP = enum.auto()  # asyncio, between its tasks
+
+
+_PROCESSES = r"(multiprocess(ing)?|billiard|loky/backend)"
+_EXECUTOR = r"(futures/process|loky/process_executor)"
+# Matched against the end of `file:function`, without the function's class, which Python 3.10 does not record.
+_PATTERNS = {
+    Doing.START: (
+        r"importlib\._bootstrap>:.*",
+        rf"{_PROCESSES}/(spawn|forkserver|popen_\w+)\.py:(spawn_main|_main|main|_launch|<module>)",
+        rf"{_PROCESSES}/(process\.py:start|pool\.py:(__init__|_terminate_pool|_maintain_pool))",
+        rf"{_EXECUTOR}\.py:_?join_executor_internals",
+        r"/dataloader\.py:(_get_iterator|_shutdown_workers)",
+    ),
+    Doing.WAIT: (rf"{_PROCESSES}/connection\.py:(wait|poll)", r"/queue\.py:get"),
+    Doing.TRANSFER: (
+        rf"{_PROCESSES}/(connection|queues|reduction)\.py:.*",
+        rf"{_PROCESSES}/pool\.py:_handle_(tasks|results)",
+        rf"{_EXECUTOR}\.py:(run|submit|_sendback_result)",
+    ),
+    Doing.FETCH: (r"/data/_utils/fetch\.py:fetch",),
+    Doing.EVENT_LOOP: (r"asyncio/base_events\.py:_run_once",),
+}
+_MARKS = {doing: re.compile(f"({'|'.join(patterns)})$") for doing, patterns in _PATTERNS.items()}
+_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+
+
+def bare_name(code: Code) -> str:
+    return code.name.rpartition(".")[2]
+
+
+class Calls(Blame):
+    """`doing` is by node."""
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self._indexes = {id(thread): index for index, thread in enumerate(profile.threads)}
+        self.doing, codes = {ROOT: Doing.WORK}, self.tree.codes
+        marks = list(map(_mark, codes))
+        for node, (parent, code) in enumerate(zip(self.tree.node_parent, self.tree.node_code, strict=True)):
+            self.doing[node] = _doing(codes[code], marks[code], self.doing[parent])
+
+    def of(self, threads: Iterable[Thread], *doing: Doing) -> list[Spent]:
+        """All that they spent, or only in doing one of these."""
+        spent = (each for thread in threads for each in self.spent_by(self._indexes.get(id(thread), -1)))
+        return [each for each in spent if not doing or self.doing[each.node] in doing]
+
+    def cpu_s(self, threads: Iterable[Thread], *doing: Doing) -> float:
+        return sum(each.cpu_s for each in self.of(threads, *doing))
+
+    def working_in(self, threads: Iterable[Thread], *doing: Doing) -> Place | None:
+        return self.place((each, each.cpu_s - each.spin_s) for each in self.of(threads, *doing))
+
+    def staying_in(self, threads: Iterable[Thread], *doing: Doing) -> Place | None:
+        """By wall time."""
+        return self.place((each, each.wall_s) for each in self.of(threads, *doing))
+
+    def library_calls(self, node: int) -> list[Code]:
+        """Those below the user's innermost call."""
+        codes, users = [], next(self.users_calls(node), ROOT)
+        while node != users:
+            codes.append(self.code(node))
+            node = self.tree.node_parent[node]
+        return codes
+
+
+def _mark(code: Code) -> Doing | None:
+    if is_process_start(code):
+        return Doing.WORK
+    where = f"{code.file}:{bare_name(code)}".replace("\\", "/")
+    return None if code.is_users else next((doing for doing, mark in _MARKS.items() if mark.search(where)), None)
+
+
+def _doing(code: Code, mark: Doing | None, above: Doing) -> Doing:
+    if mark is Doing.WORK:
+        return mark
+    if above is Doing.START:
+        return above
+    if code.is_users:  # such as a callback, or a generator of tasks
+        return above if above is Doing.FETCH or bare_name(code) in _PICKLING else Doing.WORK
+    return above if mark is None or (above, mark) == (Doing.WAIT, Doing.TRANSFER) else mark

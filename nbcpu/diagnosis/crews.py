@@ -1,0 +1,51 @@
+"""The processes that one process has started to work for it. Runs in any process."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from nbcpu.diagnosis.facts import Facts
+from nbcpu.model.threads import Thread
+from nbcpu.runtimes.traits import is_loader_worker
+
+STARVED = 0.3  # of the wall time; a well-fed loop waits only for its first batch
+
+
+@dataclass(frozen=True)
+class Crew:
+    """Each process is given by its main thread."""
+
+    parent: Thread
+    members: tuple[Thread, ...]
+    program: str | None  # None for the workers of a loader or a process pool; else they are copies of this command
+
+    @property
+    def loaders(self) -> list[Thread]:
+        return [member for member in self.members if is_loader_worker(member.name)]
+
+
+def crews_of(facts: Facts) -> list[Crew]:
+    mains = {thread.pid: thread for thread in facts.profile.threads if thread.owner == "main"}
+    # A fork server, Python's default from 3.14 on, starts the workers in its parent's place.
+    forking = {each.parent for each in facts.processes.values() if each.forked}
+    servers = {each.pid: each.parent for each in facts.processes.values() if each.worker and not each.forked}
+    servers = {pid: parent for pid, parent in servers.items() if pid in forking}
+    groups: dict[tuple[int, str | None], list[Thread]] = defaultdict(list)
+    for each in facts.processes.values():
+        parent = servers.get(each.parent or 0, each.parent)
+        if parent in mains and each.pid in mains and each.pid not in servers and each.rank is None:
+            groups[parent, None if each.forked or each.worker else each.name].append(mains[each.pid])
+    return [Crew(mains[parent], tuple(members), program) for (parent, program), members in groups.items()]
+
+
+def most_alive(threads: Iterable[Thread]) -> int:
+    """At one time. An end is seen late, so only the first half of each life counts."""
+    changes = [(thread.started_s, (thread.started_s + (thread.ended_s or math.inf)) / 2) for thread in threads]
+    alive = most = 0
+    for _, change in sorted(each for start, middle in changes for each in ((start, 1), (middle + 1e-9, -1))):
+        alive += change
+        most = max(most, alive)
+    return most

@@ -1,0 +1,58 @@
+"""gc-heavy: Python's cycle collector takes much of the time. Runs in any process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Doing
+from nbcpu.diagnosis.facts import Facts, cpu_of
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.findings import Fix
+
+_SHARE = 0.3  # of the CPU time of the threads that collect; ordinary code that builds objects stays under a fifth
+_LEAST_S, _LEAST_OF_WALL = 0.5, 0.2  # for each of them
+_LEAST_IF_CALLED_S = 1.0  # one `gc.collect()` beside large libraries takes up to half of that
+_COLLECTS = 0.1  # of the most that any thread collected
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
+    if not facts.summary.gc_s:
+        return
+    calls = facts.calls
+    doing = [each for each in Doing if each is not Doing.START]  # nothing can be done about that of imports
+    each_s = [(thread, sum(each.gc_s for each in calls.of([thread], *doing))) for thread in facts.busy]
+    most_s = max((gc_s for _, gc_s in each_s), default=0.0)
+    threads = [thread for thread, gc_s in each_s if gc_s > _COLLECTS * most_s]
+    gc_s = sum(gc_s for _, gc_s in each_s)
+    processes = min(len({thread.pid for thread in threads}), max(facts.most_at_once(threads), 1))
+    cpu_s = cpu_of(threads) - calls.cpu_s(threads, Doing.START)
+    if not threads or gc_s < max(_SHARE * cpu_s, processes * max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s)):
+        return
+    place = calls.place((each, each.gc_s) for each in calls.of(threads, *doing))
+    detail = "It runs as new lists, dicts and objects pile up, and each full pass walks all that are alive."
+    where = " in each worker" if all(thread.pid != facts.root for thread in threads) else ""
+    text = (
+        f"Call `gc.disable()`{where} while the objects are built, and then `gc.freeze()` and `gc.enable()`. "
+        "Objects in no cycle are still freed meanwhile."
+    )
+    is_called = place is not None and "gc.collect(" in place.source
+    if is_called:
+        detail = "Each call of `gc.collect()` walks every object that is alive."
+        text = "Call it less often, or first call `gc.freeze()` once, so that it skips what is already loaded."
+    yield Candidate(
+        problem=not is_called or gc_s >= _LEAST_IF_CALLED_S,
+        headline=f"Python's cycle collector took {words.percent(gc_s, cpu_s)} of the time, {words.seconds(gc_s)}.",
+        detail=detail,
+        evidence={"gc_s": gc_s, "share": min(gc_s / cpu_s, 1.0), "processes": processes},
+        measured=f"By its samples it ran for {words.seconds(gc_s)} of {words.seconds(cpu_s)}, "
+        f"in {words.count(processes, 'process')}.",
+        place=place,
+        place_of="the collecting was",
+        cost_s=gc_s,
+        fix=Fix(text),
+        explains=[Topic.REMARK],
+    )
+
+
+RULE = Rule("gc-heavy", "the cycle collector takes much of the time", Topic.WASTE, _in_profile)

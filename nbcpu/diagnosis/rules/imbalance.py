@@ -1,0 +1,109 @@
+"""imbalance: a few workers run on while the others have nothing left to do. Runs in any process."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Doing
+from nbcpu.diagnosis.crews import crews_of, most_alive
+from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.call_tree import Code
+from nbcpu.model.findings import Fix
+from nbcpu.model.threads import Thread
+
+_STRAGGLING = 0.55  # of the time in which any worked; equal tasks that do not divide evenly give at most a half
+_LEAST_S, _LEAST_OF_WALL = 0.6, 0.25  # that even shares would save
+_RUNS, _FLAT_OUT = 0.1, 0.7  # shares of a stretch
+_TOOK_PART_S = 0.02  # a worker with less had no task
+_PARENT_RESTS = 0.3  # cores: a busier parent is what the workers wait for
+_ASLEEP_IN_TASKS = 0.3  # of the workers' idle time: with more, they had tasks, and those waited for something
+_IN_PARALLEL = 1.3  # cores: threads that never used more may be bound by the GIL, and gain nothing from even shares
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
+    groups = [(crew.parent, list(crew.members)) for crew in crews_of(facts) if not crew.loaders]
+    threads: dict[int, list[Thread]] = defaultdict(list)
+    for thread in (thread for thread in facts.busy if thread.owner == "python"):
+        threads[thread.pid].append(thread)
+    for pid, group in threads.items():
+        groups += [(main, group) for main in facts.threads_of(pid) if main.owner == "main"]
+    candidates = filter(None, (_in_group(facts, parent, workers) for parent, workers in groups))
+    yield max(candidates, key=lambda candidate: candidate.cost_s or 0.0, default=None)
+
+
+def _in_group(facts: Facts, parent: Thread, workers: list[Thread]) -> Candidate | None:
+    calls, are_threads = facts.calls, workers[0].pid == parent.pid
+    overhead = Doing.START, Doing.TRANSFER, Doing.WAIT
+    workers = [each for each in workers if cpu_of([each]) - calls.cpu_s([each], *overhead) >= _TOOK_PART_S]
+    lanes = min(most_alive(workers), facts.whole_cpus)
+    if lanes < 2:
+        return None
+    stretches = list(zip(*(_activity(facts, each, are_threads) for each in workers), strict=True))
+    running = [[share for share in shares if share > _RUNS] for shares in stretches]
+    late = [
+        index
+        for index, (shares, parents) in enumerate(zip(running, facts.activity(parent), strict=True))
+        if 0 < 2 * len(shares) <= lanes and sum(shares) >= _FLAT_OUT * len(shares) and parents < _PARENT_RESTS
+    ]
+    if not calls.of(workers):  # then only a worker that never runs again is known to have had nothing to do
+        crowded = [index for index, shares in enumerate(running) if 2 * len(shares) > lanes]
+        late = [index for index in late if crowded and index > crowded[-1]]
+    late_s = len(late) * facts.stretch_s
+    idle_s = min(sum(lanes - len(running[index]) for index in late) * facts.stretch_s, facts.idle_s())
+    if len(late) < _STRAGGLING * sum(map(bool, running)) or idle_s / lanes < max(
+        _LEAST_S, _LEAST_OF_WALL * facts.wall_s
+    ):
+        return None
+    slowest, quickest = (choose(workers, key=lambda each: each.cpu_s or 0.0) for choose in (max, min))
+    if _asleep_in_tasks_s(facts, workers) > _ASLEEP_IN_TASKS * idle_s or not _share_a_task(facts, slowest, workers):
+        return None
+    if are_threads and max(map(sum, stretches)) < _IN_PARALLEL:
+        return None
+    few = max(round(sum(len(running[index]) for index in late) / len(late)), 1)
+    return Candidate(
+        problem=True,
+        headline=f"For {words.percent(late_s, facts.wall_s)} of the time, {few} of {lanes} "
+        f"{'threads' if are_threads else 'workers'} ran while the rest had nothing left to do.",
+        detail=f"With even shares the run would end about {words.seconds(idle_s / lanes)} sooner.",
+        evidence={"workers": lanes, "straggling_s": late_s, "most_s": slowest.cpu_s, "least_s": quickest.cpu_s},
+        measured=f"The busiest ran for {words.seconds(cpu_of([slowest]))}, "
+        f"and the least busy for {words.seconds(cpu_of([quickest]))}.",
+        place=calls.working_in([slowest]),
+        place_of="the busiest one's time was",
+        cost_s=idle_s,
+        fix=Fix(
+            "Hand out smaller pieces, the slowest first: lower `chunksize` or `batch_size`, or split the long tasks. "
+            "More workers will not help."
+        ),
+        explains=["loader-starved", "single-core"],
+    )
+
+
+def _activity(facts: Facts, worker: Thread, is_thread: bool) -> list[float]:
+    """A process's main thread may sleep while its pool works."""
+    threads = [worker] if is_thread else facts.threads_of(worker.pid)
+    return [sum(shares) for shares in zip(*map(facts.activity, threads), strict=True)]
+
+
+def _asleep_in_tasks_s(facts: Facts, workers: list[Thread]) -> float:
+    in_tasks = [
+        each for each in facts.calls.of(workers, Doing.WORK) if any(True for _ in facts.calls.users_calls(each.node))
+    ]
+    return sum(each.wall_s - each.cpu_s for each in in_tasks) - wait_of(workers)
+
+
+def _share_a_task(facts: Facts, slowest: Thread, workers: list[Thread]) -> bool:
+    """Different jobs side by side cannot be evened out. Where their functions are unknown, they are taken as alike."""
+    own, others = _tasks(facts, [slowest]), _tasks(facts, [each for each in workers if each is not slowest])
+    return not (own and others) or not own.isdisjoint(others)
+
+
+def _tasks(facts: Facts, workers: list[Thread]) -> set[Code]:
+    stacks = (list(facts.calls.users_calls(each.node)) for each in facts.calls.of(workers, Doing.WORK))
+    return {facts.calls.code(calls[-1]) for calls in stacks if calls}
+
+
+RULE = Rule("imbalance", "some workers end long after the others", Topic.IDLENESS, _in_profile)

@@ -1,0 +1,95 @@
+"""worker-churn: worker processes are started again and again. Runs in any process."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Calls, Doing, bare_name
+from nbcpu.diagnosis.crews import Crew, crews_of, most_alive
+from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
+from nbcpu.diagnosis.rule import Candidate, Rule, Topic
+from nbcpu.model.blame import Spent, is_top_level
+from nbcpu.model.call_tree import ROOT
+from nbcpu.model.findings import Fix
+
+_FEWEST_ROUNDS = 2.5  # workers started, over those alive at once; a loader for training and one for testing give 2
+_FEWEST_COMMANDS = 4
+_LEAST_S, _LEAST_OF_WALL = 0.8, 0.3  # lost in all starts but the first
+_WORKER_LOOPS = ("worker", "_process_worker", "_worker_loop")  # multiprocessing's, the executors' and torch's
+
+
+def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
+    candidates = filter(None, (_in_crew(facts, crew) for crew in crews_of(facts)))
+    yield max(candidates, key=lambda candidate: candidate.cost_s or 0.0, default=None)
+
+
+def _in_crew(facts: Facts, crew: Crew) -> Candidate | None:
+    born, size = [member for member in crew.members if member.started_s > 0], most_alive(crew.members)
+    if len(born) < max(_FEWEST_ROUNDS * size, _FEWEST_COMMANDS if crew.program else 0):
+        return None
+    calls, parent = facts.calls, facts.threads_of(crew.parent.pid)
+    starting = calls.of(born, Doing.START) + _initializing(calls, calls.of(born, Doing.WORK))
+    workers_s = sum(each.cpu_s for each in starting)
+    managing = [each for each in calls.of(parent, Doing.START) if not crew.program and not _imports(calls, each)]
+    parent_s = sum(each.wall_s for each in managing)
+    # The parent may wait for the very time that the workers take, so only the longer of the two is sure.
+    delay_s = max(parent_s, workers_s * (1 + wait_of(born) / (cpu_of(born) or 1.0)) / size)
+    lost_s = min(delay_s, facts.wall_s) * (1 - size / len(born))
+    place = calls.place((each, each.wall_s) for each in managing) or calls.staying_in([crew.parent])
+    is_users = place is not None or crew.parent.pid == facts.root  # and not the doing of a tool such as pip
+    if lost_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s) or not is_users:
+        return None
+    detail = f"{len(born)} were started, {size} at a time."
+    if 2 * workers_s > parent_s:
+        setup = calls.place((each, each.cpu_s) for each in starting)
+        what = setup.label if setup and setup.share > 0.5 and not is_top_level(setup.code) else "imports and setting up"
+        detail += f" Each spent {words.seconds(workers_s / len(born))} in {what} before it did any work."
+    return Candidate(
+        problem=True,
+        headline=f"Starting workers again and again took {words.percent(lost_s, facts.wall_s)} of the time.",
+        detail=detail,
+        evidence={"started": len(born), "workers": size, "start_s": workers_s, "parent_s": parent_s, "lost_s": lost_s},
+        measured=f"The workers used {words.seconds(workers_s)} to start, and their parent spent "
+        f"{words.seconds(parent_s)} starting and stopping them.",
+        place=place,
+        place_of="the parent's wait was",
+        cost_s=lost_s * min(size, facts.capacity),
+        fix=Fix(_fix(crew)),
+        explains=["oversubscription", "high-sys", "gc-heavy", "transfer-bound", Topic.IDLENESS, Topic.REMARK],
+    )
+
+
+def _imports(calls: Calls, spent: Spent) -> bool:
+    node = spent.node
+    while calls.doing[parent := calls.tree.node_parent[node]] is Doing.START:
+        node = parent
+    return "importlib" in (calls.code(node).file or "")
+
+
+def _initializing(calls: Calls, spent: list[Spent]) -> list[Spent]:
+    """A worker's loop calls the user's code from two lines: first the initializer, and further down the tasks."""
+    by_line: dict[int, dict[int, list[Spent]]] = defaultdict(lambda: defaultdict(list))
+    for each in spent:
+        if users := list(calls.users_calls(each.node)):
+            node = calls.tree.node_parent[users[-1]]
+            while node != ROOT and bare_name(calls.code(node)) not in _WORKER_LOOPS:
+                node = calls.tree.node_parent[node]
+            if node != ROOT:
+                by_line[calls.tree.node_code[node]][calls.tree.node_line[node]].append(each)
+    return [each for lines in by_line.values() for line in sorted(lines)[:-1] for each in lines[line]]
+
+
+def _fix(crew: Crew) -> str:
+    if crew.loaders:
+        return "Make the DataLoader once, with `persistent_workers=True`, so that its workers outlive each epoch."
+    if crew.program:
+        return "Give each run of the command many items, or call the code in a process pool that you keep."
+    return (
+        "Make one pool outside the loop and keep it, in place of a new pool or `Process` for each piece of work. "
+        "If `maxtasksperchild` or `max_tasks_per_child` is set, raise it."
+    )
+
+
+RULE = Rule("worker-churn", "workers are started again and again", Topic.WASTE, _in_profile)
