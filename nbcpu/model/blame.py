@@ -125,7 +125,8 @@ class Blame:
         (function, _), lines = max(functions.items(), key=lambda item: sum(item[1].values()) / (2 if item[0][1] else 1))
         line, caller = max(lines, key=lines.__getitem__)
         share = sum(lines.values()) / total_s
-        return Place(function, line, share, self.source(function.file, line), caller) if share >= _LEAST_SHARE else None
+        source = self.source(function.path or function.file, line)
+        return Place(function, line, share, source, caller) if share >= _LEAST_SHARE else None
 
     def _function_and_caller(self, call: int) -> tuple[Code, str | None]:
         """A comprehension is part of the function that holds it."""

@@ -11,17 +11,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbcpu.model.call_tree import ROOT, CallTree, Code
+from nbcpu.model.call_tree import CELL as CELL
+from nbcpu.model.call_tree import ROOT, CallTree, Code, is_cell_file
 from nbcpu.model.profile import Profile
 
-CELL = "<cell>"
-_CELL_FILE = re.compile(r"^<(ipython-input|cell)\b|[\\/](ipykernel_\d+[\\/]\d+|ipython-input-\d+[\w-]*)\.py$")
 _INSTALLED = re.compile(r".*/(site-packages|dist-packages|lib/python\d\.\d+t?|Lib)/")
 
 
 def short_path(file: str) -> str:
     """The path without what differs from one run or environment to the next. Every cell is CELL."""
-    return CELL if _CELL_FILE.search(file) else _INSTALLED.sub("", file.replace("\\", "/"))
+    return CELL if is_cell_file(file) else _INSTALLED.sub("", file.replace("\\", "/"))
 
 
 def trees_of(profile: Profile) -> list[tuple[Profile, CallTree]]:

@@ -5,6 +5,7 @@ It is stored in columns, because a long run has some hundred thousand rows. `tim
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,12 @@ from nbcpu.model.codec import Ints
 from nbcpu.model.timeline import Floats
 
 ROOT = -1
+CELL = "<cell>"  # the file of all code in a notebook, and the name of a cell's top level
+_CELL_FILE = re.compile(r"^<(ipython-input|cell)\b|[\\/](ipykernel_\d+[\\/]\d+|ipython-input-\d+[\w-]*)\.py$")
+
+
+def is_cell_file(file: str) -> bool:
+    return bool(_CELL_FILE.search(file))
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Code:
     line: int | None = None  # where it is defined
     library: str | None = None
     is_users: bool = False  # in the notebook or the user's own files, and not in Python's or an installed package
+    path: str | None = None  # of a function in a `CELL`: the name under which `linecache` has that run's source
 
 
 class Call(NamedTuple):

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import enum
 import functools
+import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,9 +23,11 @@ from nbcpu.model.threads import Pool, Thread
 from nbcpu.system.process import Visibility
 
 clock = time.perf_counter  # one clock for all processes, and on Linux the one that perf stamps its samples with
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 UNLISTED = 0  # the key for CPU time that belongs to no listed thread
 LONGEST_TAIL_S = 0.5
 MOST_MARKS = 10_000
+_KEPT_FRAMES = 128
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,9 @@ class Cell:
     source: str
     function: str | None = None
 
-    @property
-    def code_names(self) -> tuple[str, str]:
-        """The file and the name of its code object."""
-        return self.filename, self.function or "<module>"
+    def runs_in(self, frame: Frame) -> bool:
+        is_top_level = self.function in (None, "<module>")
+        return frame.file == self.filename and (frame.is_top_level if is_top_level else frame.name == self.function)
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,61 @@ class ThreadSeen(NamedTuple):
     ended: float | None = None
     mask: Cpus | None = None
     cpu: int | None = None
+    python_name: str | None = None
 
 
 class Frame(NamedTuple):
     file: str
-    function: str
+    function: str  # qualified, from Python 3.11 on
     line: int
+    first_line: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(".")[2]
+
+    @property
+    def is_top_level(self) -> bool:
+        return self.function == "<module>" or self.function.startswith("<cell line:")  # as IPython 8.0 to 8.4 name it
+
+    @property
+    def begins_worker(self) -> bool:
+        """Above this, a process of `multiprocessing` has only its start, or its parent's stack."""
+        return self.name == "_bootstrap" and self.file.endswith("process.py")
+
+
+Frames = tuple[Frame, ...]  # the outermost first
+
+
+def shortened(frames: list[Frame]) -> Frames:
+    """Of a very deep stack, only both ends are kept."""
+    if len(frames) <= 2 * _KEPT_FRAMES:
+        return tuple(frames)
+    return *frames[:_KEPT_FRAMES], Frame("", "(more frames)", 0), *frames[-_KEPT_FRAMES:]
+
+
+class Activity(enum.IntEnum):
+    PYTHON = enum.auto()  # it runs, and holds the GIL
+    COLLECTING = enum.auto()  # and is in the cycle collector
+    NATIVE = enum.auto()  # it runs without the GIL
+    UNKNOWN = enum.auto()  # a thread in its process took the sample, and could not tell
+    AWAITS_GIL = enum.auto()
+    ASLEEP = enum.auto()
+    BLOCKED = enum.auto()  # asleep, but with the GIL
+
+    @property
+    def is_running(self) -> bool:
+        """Or may be."""
+        return self <= Activity.UNKNOWN
+
+
+class ThreadSample(NamedTuple):
+    """What one Python thread was doing. With no frames, it is not running Python any more."""
+
+    key: int
+    frames: Frames
+    activity: Activity
+    lane: int = 0  # tells threads apart where the system shows them all as one
 
 
 class StackSample(NamedTuple):
@@ -106,13 +158,28 @@ class StackSample(NamedTuple):
     innermost: Frame | None = None  # None while the cell's own code runs
     awaits_loader: bool = False
     without_gil: bool = False
+    running: bool | None = None
 
 
 class Sampled(NamedTuple):
-    """The sampler read the cell's stack, or the threads' counters."""
+    """The sampler read stacks, or the threads' counters. A thread that is left out is as it was."""
 
     at: float
     stack: StackSample | None = None
+    threads: Sequence[ThreadSample] = ()
+
+
+class Native(NamedTuple):
+    library: str
+    function: str | None  # None where the library has no name for it
+
+
+class NativeSamples(NamedTuple):
+    """The machine code that a thread ran in a window, in columns. None stands for the interpreter's own."""
+
+    times: Sequence[float]
+    functions: Sequence[Native | None]
+    waiting: Sequence[bool]
 
 
 class LibrarySeen(NamedTuple):
@@ -149,6 +216,7 @@ class Usage:
     switches: int = 0
     work_by_library: dict[str, float] = field(default_factory=dict)
     spin_by_library: dict[str, float] = field(default_factory=dict)
+    natives: NativeSamples | None = None
 
     @functools.cached_property
     def amounts(self) -> tuple[float, float, float]:
@@ -201,6 +269,12 @@ class Totals(NamedTuple):
     values: dict[str, float]
 
 
+class PeakMemory(NamedTuple):
+    """Resident bytes, for the processes that have reached a new peak."""
+
+    by_pid: dict[int, int]
+
+
 class Limit(enum.Enum):
     """Something that kept the recording from seeing everything."""
 
@@ -211,6 +285,8 @@ class Limit(enum.Enum):
     MEMORY_FORBIDDEN = enum.auto()
     THREADS_FORBIDDEN = enum.auto()
     GPU_UNREAD = enum.auto()
+    STACKS_UNREAD = enum.auto()
+    NO_GIL_WAITS = enum.auto()
     LINES_FROM_INSIDE = enum.auto()
     CHILDREN_IGNORED = enum.auto()
     MARKS_DROPPED = enum.auto()
@@ -265,6 +341,7 @@ Event = (
     | GpuUsed
     | NeighboursSeen
     | Totals
+    | PeakMemory
     | Limited
     | CellEnded
     | KernelSeen

@@ -3,7 +3,7 @@
 kernel                      sampler
 Start                   ->
                         <-  Ready       unless the start is delayed
-Suspended, LineSeen     ->              any number
+Suspended, StacksSeen   ->              any number
 Follow                  ->              any number
 Peek                    ->              any number, each answered before the next
                         <-  Peeked
@@ -27,7 +27,6 @@ from typing import Any, Literal, cast
 from nbcpu.model.codec import from_plain, to_plain
 from nbcpu.model.profile import Profile
 from nbcpu.recording.events import Finished, KernelSeen, Limited, Target, clock
-from nbcpu.recording.interpreter import Interpreter
 from nbcpu.system import current_system
 
 
@@ -36,7 +35,6 @@ class Start:
     target: Target
     source: str
     hidden: tuple[int, ...]  # the ids of nbcpu's own processes and threads
-    interpreter: Interpreter | None
     drawer: str | None = None  # the module that draws the live view
     delayed_until: float | None = None  # so a short cell, which cancels before then, costs the sampler nothing
     kind: Literal["start"] = "start"
@@ -57,15 +55,12 @@ class Suspended:
 
 
 @dataclass(frozen=True)
-class LineSeen:
-    """A stack sample that a thread in the kernel took. The innermost frame is empty in the cell's own code."""
+class StacksSeen:
+    """A sample that a thread in the kernel took, by thread id. A thread that has ended has no frames."""
 
-    line: int
-    awaits_loader: bool
-    innermost_file: str = ""
-    innermost_function: str = ""
-    innermost_line: int = 0
-    kind: Literal["line"] = "line"
+    changed: dict[str, Any]  # since the last sample; each frame has the fields of `Frame`
+    names: dict[str, str]  # of new threads
+    kind: Literal["stacks"] = "stacks"
 
 
 @dataclass(frozen=True)
@@ -125,7 +120,7 @@ class Recorded:
     kind: Literal["recorded"] = "recorded"
 
 
-Message = Start | Ready | Suspended | LineSeen | Follow | Peek | Peeked | Cancel | Stop | Stopped | Report | Recorded
+Message = Start | Ready | Suspended | StacksSeen | Follow | Peek | Peeked | Cancel | Stop | Stopped | Report | Recorded
 
 
 class Channel:
@@ -133,7 +128,7 @@ class Channel:
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming, self._outgoing = incoming, outgoing
-        self._buffer, self._sending = bytearray(), threading.Lock()
+        self._buffer, self._sending, self._unsent = bytearray(), threading.Lock(), memoryview(b"")
         self._chunks: queue.SimpleQueue[bytes] | None = None
         # `poll` counts only whole milliseconds, but `select` has a limit.
         self._can_select = current_system().is_posix and incoming < 1024
@@ -145,12 +140,16 @@ class Channel:
 
     def send(self, message: Message, timeout_s: float = 30.0) -> None:
         """From any thread. Raises OSError if the other side is gone, or takes nothing for that long."""
-        data = memoryview(json.dumps(to_plain(message)).encode() + b"\n")
         with self._sending:
-            while data:
-                if self._chunks is None and not _ready(self._outgoing, select.POLLOUT, timeout_s):
-                    raise TimeoutError("the pipe is full")
-                data = data[os.write(self._outgoing, data) :]
+            self._flush(timeout_s)  # a long message may have been cut short
+            self._unsent = memoryview(json.dumps(to_plain(message)).encode() + b"\n")
+            self._flush(timeout_s)
+
+    def _flush(self, timeout_s: float) -> None:
+        while self._unsent:
+            if self._chunks is None and not _ready(self._outgoing, select.POLLOUT, timeout_s):
+                raise TimeoutError("the pipe is full")
+            self._unsent = self._unsent[os.write(self._outgoing, self._unsent) :]
 
     def receive(self, timeout_s: float | None) -> Message | None:
         """None if nothing came in time. Raises EOFError once the other side is gone."""

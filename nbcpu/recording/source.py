@@ -30,7 +30,7 @@ def _busiest_lines(tree: CallTree) -> list[tuple[str, int]]:
     for node in range(len(tree.node_parent) - 1, ROOT, -1):
         below[tree.node_parent[node]] += below[node]
         if (code := tree.codes[tree.node_code[node]]).is_users and code.file:
-            lines[code.file, tree.node_line[node]] += below[node]
+            lines[code.path or code.file, tree.node_line[node]] += below[node]
     return sorted(lines, key=lines.__getitem__, reverse=True)[:_MOST_LINES]
 
 

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, NamedTuple
 
 ReadMemory = Callable[[int, int], bytes]  # takes a size and an address; raises OSError or OverflowError
+RUNNING, UNKNOWN_WAIT = -1, -2  # see `ThreadReader.waits_on`
 
 
 class RefusedError(OSError):
@@ -168,6 +169,22 @@ class Memory(abc.ABC):
         """For many quick reads, which `read` and `read_code` then are too. Entering raises OSError if forbidden."""
 
     @abc.abstractmethod
+    def kept_open(self) -> AbstractContextManager[ReadMemory]:
+        """For reads over a long time, which give nothing after an exec. Entering raises RefusedError if forbidden."""
+
+    @abc.abstractmethod
+    def exported(self, mapping: Mapping, names: Collection[str]) -> dict[str, int]:
+        """The addresses of those symbols of Python's that the mapped file exports."""
+
+    @abc.abstractmethod
+    def function_at(self, mapping: Mapping, address: int) -> str | None:
+        """Its readable name, if the mapped file has one for it."""
+
+    @abc.abstractmethod
+    def descriptor_of(self, tid: int) -> int | None:
+        """An address a little above the thread's `pthread_t`."""
+
+    @abc.abstractmethod
     def starting_library(self, tid: int) -> str | None:
         """The path of the library that started the thread."""
 
@@ -181,7 +198,7 @@ class Memory(abc.ABC):
 
 
 class ThreadReader(abc.ABC):
-    """Both reads give None once the thread has ended. `often` allows keeping a file open, until `close`."""
+    """The reads give None once the thread has ended. `often` allows keeping a file open, until `close`."""
 
     @abc.abstractmethod
     def run_times(self, often: bool) -> RunTimes | None:
@@ -189,6 +206,11 @@ class ThreadReader(abc.ABC):
 
     @abc.abstractmethod
     def info(self, often: bool) -> ThreadInfo | None: ...
+
+    def waits_on(self, often: bool) -> int | None:
+        """The first argument of the call in which it sleeps, which for a lock is its address; or `RUNNING`."""
+        info = self.info(often)
+        return info and (RUNNING if info.running else UNKNOWN_WAIT)
 
     def close(self) -> None:
         """The reader still works afterwards."""
@@ -229,6 +251,10 @@ class ProcessReader(abc.ABC):
     @abc.abstractmethod
     def libraries(self) -> list[str]:
         """The paths of its code. Expensive without `memory`; with it, they are as of its last refresh."""
+
+    def memory_use(self) -> tuple[int, int] | None:
+        """Its resident bytes now, and the most that it has ever had; 0 if that is not kept."""
+        return None
 
     def io(self) -> tuple[int, int] | None:
         """The bytes and the calls of its reads and writes, with those of the children that it has waited for."""

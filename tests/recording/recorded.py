@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gzip
 import os
+import re
 import subprocess
 import sys
 import time
@@ -11,8 +12,6 @@ from pathlib import Path
 
 from nbcpu.model import machine
 from nbcpu.recording import events
-from nbcpu.recording.interpreter import Interpreter
-from nbcpu.recording.probes.python_stack import open_stack
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler.session import Session
 from nbcpu.system import current_system, process
@@ -21,10 +20,9 @@ from nbcpu.system.describe import describe_machine
 FILE = Path(__file__).with_name("openblas_spin.events.gz")
 SETUP = """
 import os, resource, subprocess, sys, time, numpy
-from nbcpu.recording.interpreter import describe_interpreter
 a = numpy.ones((600, 600))
 used = lambda: sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-time.sleep(0.3); print(*vars(describe_interpreter()).values(), flush=True); input(); before = used()
+time.sleep(0.3); print(flush=True); input(); before = used()
 exec(compile(sys.argv[1], "<cell>", "exec")); print(used() - before, flush=True); input()
 """
 CELL = """subprocess.run([sys.executable, "-uc", "sum(range(20_000_000))"])
@@ -44,12 +42,12 @@ def read():
 def record():
     stream, system, pipes = [], current_system(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", SETUP, CELL], **pipes) as child:
-        interpreter = Interpreter(*map(int, child.stdout.readline().split()))
+        child.stdout.readline()
         where = dataclasses.replace(describe_machine(child.pid), host="recorded", platform="Linux")
         target = events.Target(child.pid, where, tid=child.pid, cell=events.Cell("<cell>", CELL))
         workload = Workload(system, target, [], stream.append)
-        with open_stack(system, target, interpreter) as stack, contextlib.closing(workload):
-            session = Session(workload, stack, stream.append)
+        with contextlib.closing(workload):
+            session = Session(workload, stream.append)
             print(file=child.stdin, flush=True)
             os.set_blocking(child.stdout.fileno(), False)
             while not (own_s := child.stdout.readline()):
@@ -58,7 +56,7 @@ def record():
             session.end_cell()
             session.watch_tail(time.sleep)
         child.communicate("\n")
-    text = "".join(f"{event!r}\n" for event in stream) + own_s
+    text = re.sub(r"<(Activity.\w+): \d>", r"\1", "".join(f"{event!r}\n" for event in stream)) + own_s
     FILE.write_bytes(gzip.compress(text.replace(sys.prefix, "/env").replace(sys.base_prefix, "/env").encode(), mtime=0))
 
 

@@ -7,7 +7,7 @@ import types
 from dataclasses import dataclass
 
 from nbcpu.recording.builder.builder import Builder
-from nbcpu.recording.events import StackSample, Target
+from nbcpu.recording.events import Activity, Cell, Frame, Target, ThreadSample
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler import session
 from nbcpu.system.portable.system import PortableSystem
@@ -60,8 +60,12 @@ class Simulation(PortableSystem):
 
     def record(self, seconds, cpus=2, interval_s=0.01, stack=True, tail=False, hidden=()):
         builder = Builder()
-        workload = Workload(self, Target(1, two_sockets(cpus), interval_s, tid=1), hidden, builder.add)
-        recording = session.Session(workload, self if stack else None, builder.add)
+        workload = Workload(
+            self, Target(1, two_sockets(cpus), interval_s, tid=1, cell=Cell("<cell>", "")), hidden, builder.add
+        )
+        if stack:
+            workload.stacks = self
+        recording = session.Session(workload, builder.add)
         while recording.wake_at < START + seconds:
             self.now = max(self.now, recording.wake_at - START + 1e-9)
             recording.advance()
@@ -80,7 +84,12 @@ class Simulation(PortableSystem):
     def sample(self):
         self.spent_s += self.stack_s
         self.stack_times.append(self.now)
-        return StackSample(1)
+        return [ThreadSample(1, (Frame("<cell>", "<module>", 1),), Activity.PYTHON)]
+
+    has_threads = True
+
+    def update(self, processes):
+        pass
 
     def library(self):
         return None

@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from nbcpu.recording.probes.python_stack import reads_own_stack
-from nbcpu.system import current_system
 from tests.scripts import evaluate
 
 pytestmark = pytest.mark.live
@@ -95,7 +93,7 @@ def test_with_few_or_no_free_descriptors_the_block_runs_and_a_notice_says_why():
 def test_a_fault_of_ours_at_start_or_stop_costs_neither_the_block_nor_its_error():
     code = """
         from unittest import mock
-        names = "describe_pools describe_machine describe_interpreter start_recording settings_in_force Report"
+        names = "describe_pools describe_machine start_recording settings_in_force Report"
         result = {}
         for name in names.split():
             with mock.patch(f"nbcpu.recording.client.recorder.{name}", side_effect=ZeroDivisionError("ours")):
@@ -106,12 +104,8 @@ def test_a_fault_of_ours_at_start_or_stop_costs_neither_the_block_nor_its_error(
                     result[name] = p.summary.outcome, bool(p.notices), threading.active_count()
     """
     results = evaluate(code)
-    assert len(results) == 6
+    assert len(results) == 5
     assert results == {name: ["error", True, 1] for name in results}
-
-
-def test_this_pythons_stack_can_be_read_from_outside():
-    assert reads_own_stack(current_system("procfs"))
 
 
 def test_the_sampler_loads_no_numerical_library():

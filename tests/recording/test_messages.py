@@ -4,7 +4,6 @@ import pytest
 
 from nbcpu.recording import messages
 from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Target
-from nbcpu.recording.interpreter import Interpreter
 from tests.streams import simulate, team, two_sockets
 
 
@@ -19,10 +18,10 @@ def channel():
 def test_each_message_arrives_as_itself(channel):
     machine = two_sockets(2)
     sent = [
-        messages.Start(Target(1, machine, cell=Cell("a\udcff", "x\ny")), "perf", (2, 3), Interpreter(2**47, None)),
+        messages.Start(Target(1, machine, cell=Cell("a\udcff", "x\ny")), "perf", (2, 3)),
         messages.Ready(True),
         messages.Suspended(3),
-        messages.LineSeen(3, False),
+        messages.StacksSeen({"7": [["a.py", "f", 3, 1]]}, {"7": "a"}),
         messages.Follow((4, 5)),
         messages.Peek({"7": "a"}),
         messages.Peeked(1.0, "<p>"),
@@ -40,4 +39,7 @@ def test_each_message_arrives_as_itself(channel):
 
 def test_a_side_that_does_not_read_cannot_block_the_other(channel):
     with pytest.raises(TimeoutError):
-        channel.send(messages.LineSeen(1, False, "x" * 2**21), timeout_s=0.0)
+        channel.send(messages.StacksSeen({}, {"7": "x" * 100_000}), timeout_s=0.0)
+    assert channel.receive(0) is None
+    channel.send(messages.Stop(), timeout_s=0.0)  # the rest of the first goes before it
+    assert [type(channel.receive(0)) for _ in range(2)] == [messages.StacksSeen, messages.Stop]

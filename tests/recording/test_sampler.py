@@ -65,9 +65,9 @@ def test_the_rate_comes_back_soon_when_the_cpus_empty(simulate):
 @pytest.mark.parametrize("load", Load)
 @pytest.mark.parametrize("cost_s", [0.0, 200e-6, 600e-6, 0.001])
 def test_no_loop_can_keep_in_step_with_the_samples(load, cost_s):
-    sampling, times = SamplingBudget(STACKS, 0.0, 0.01, random.Random(0)), [1.0]
+    sampling, times = SamplingBudget(0.0, 0.01, random.Random(0)), [1.0]
     while len(times) < 4000:
-        times += reversed(sampling.plan(times[-1], cost_s, load))
+        times += reversed(sampling.plan(STACKS, times[-1], cost_s, load))
     phases = Counter(int(at * 400) % 4 for at in times[:4000])  # the quarters of a loop that takes one interval
     assert [phases[phase] for phase in range(4)] == pytest.approx([1000] * 4, rel=0.12)
 

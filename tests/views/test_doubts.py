@@ -19,9 +19,11 @@ from nbcpu.model.threads import Pool
 from nbcpu.recording.builder.builder import replay
 from nbcpu.recording.events import (
     UNLISTED,
+    Activity,
     Cell,
     CellEnded,
     Finished,
+    Frame,
     KernelSeen,
     Limit,
     Limited,
@@ -29,6 +31,7 @@ from nbcpu.recording.events import (
     Sampled,
     Span,
     StackSample,
+    ThreadSample,
     Totals,
     Usage,
     Window,
@@ -71,12 +74,15 @@ def recorded(system, *threads, seconds=2.0, others=0.0, unlisted=0.0, unread=(),
         ]
         usages += [Usage(UNLISTED, [Span(window.start, window.end, 1, unlisted / 10, 0, 0)])] * bool(unlisted)
         busy_s = {} if system == "gvisor" else window.busy_s
-        stream += [Sampled(window.start + 0.05, StackSample(1)), window._replace(usages=usages, busy_s=busy_s)]
+        stacks = [
+            ThreadSample(1, (Frame("<cell>", "<module>", 1),), Activity.NATIVE if threads[1:] else Activity.PYTHON)
+        ]
+        stream += [Sampled(window.start + 0.05, StackSample(1), stacks), window._replace(usages=usages, busy_s=busy_s)]
     return diagnose(replay([*stream, CellEnded(), *more, Finished(wall_s=seconds)]))
 
 
 def verdict(record):
-    return profile_verdict(record).sentence
+    return profile_verdict(record).sentence.removesuffix(" 100% of the work was in line 1.")
 
 
 def text_of(record):
@@ -86,7 +92,7 @@ def text_of(record):
 @pytest.mark.parametrize(
     ("system", "levels"),
     [
-        ("perf", "measured measured measured unknown measured"),
+        ("perf", "measured measured measured measured measured"),
         ("stops", "measured estimated measured unknown measured"),
         ("procfs", "estimated estimated measured unknown measured"),
         ("gvisor", "estimated unknown measured unknown measured"),
@@ -109,7 +115,7 @@ def test_without_a_sampler_nothing_is_known():
     assert replay([started(MACHINE), Totals({"cpu_s": 2.0}), Finished(wall_s=1.0)]).capabilities == Capabilities()
 
 
-def test_stacks_cover_only_the_cells_thread():
+def test_stacks_are_measured_only_if_they_cover_the_cpu_time():
     assert recorded("perf", MAIN, worker(work=0.9)).capabilities.stacks == "measured"
     assert recorded("perf", MAIN, worker("python", work=0.5)).capabilities.stacks == "estimated"
     assert recorded("perf", MAIN, worker("main", pid=2, work=0.5)).capabilities.stacks == "estimated"

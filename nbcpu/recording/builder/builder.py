@@ -12,6 +12,7 @@ from nbcpu.model.profile import Core, Gpu, Library, Neighbour, Profile, Summary,
 from nbcpu.model.threads import Thread
 from nbcpu.recording import events
 from nbcpu.recording.builder import coverage, notices
+from nbcpu.recording.builder.calls import Calls
 from nbcpu.recording.builder.lines import Lines
 from nbcpu.recording.builder.processes import Processes, settings_from_outside
 from nbcpu.recording.builder.threads import Threads
@@ -54,10 +55,12 @@ class Builder:
 
     def add(self, event: Event) -> None:
         match event:
-            case events.Sampled(at, stack):
+            case events.Sampled(at, stack, threads):
                 self._sample_times.append(at)
                 if stack:
                     self._lines.add_sample(at, stack)
+                if threads and not self._in_tail:
+                    self._calls.add_sample(event)
             case events.Started():
                 self._start(event)
             case events.Window():
@@ -74,6 +77,8 @@ class Builder:
                 self._add_gpu(event)
             case events.NeighboursSeen(busiest):
                 self._neighbours = busiest
+            case events.PeakMemory(by_pid):
+                self._processes.add_peaks(by_pid)
             case events.Totals(values):
                 self._totals |= values
             case events.Limited(limit, detail):
@@ -82,28 +87,33 @@ class Builder:
             case events.CellEnded():
                 self._in_tail = True
                 self._lines.end(self._cell_end)
+                self._calls.end(self._cell_end)
             case events.KernelSeen():
                 self._kernel = event
             case events.Finished():
                 self._finished = event
 
-    def snapshot(self) -> Profile:
-        """The profile up to the last window. It changes nothing here, and no later event changes it."""
+    def snapshot(self, brief: bool = False) -> Profile:
+        """The profile up to the last window. It changes nothing here, and no later event changes it.
+
+        A brief one leaves out what grows with the run: the timeline, the lines and the call tree.
+        """
         started, target, kernel = self._started, self._started.target, self._kernel
         machine, summary = target.machine, self._summary()
         names = kernel.thread_names if kernel else {}
         placement = self._placement(summary)
         are_placed = placement != "unknown"
+        gil_wait_s = {} if Limit.NO_GIL_WAITS in self._limits else self._calls.gil_wait_s
         threads = with_rpc_workers(
-            self._threads.rows(are_placed, names, self._lines.loader_wait_s, self._guessed_libraries)
+            self._threads.rows(are_placed, names, gil_wait_s, self._lines.loader_wait_s, self._guessed_libraries)
         )
         processes, pools = self._processes.rows(target, threads, kernel)
         cpus = sorted({place.cpu for place in machine.cpus} | self._own_s.keys()) if self._has_windows else []
-        lines = self._lines.rows(target, started.visibility.threads)
-        capabilities = self._capabilities(summary, placement, threads, bool(lines))
+        lines = () if brief else self._lines.rows(target, started.visibility.threads)
+        capabilities = self._capabilities(summary, placement, threads)
         libraries = sorted(self._libraries.items(), key=lambda item: -sum(item[1]))
         named_after_process = f"{processes[0].name if processes else 'process'} ({target.pid})"
-        timeline = self._tracks.timeline(self._threads.accounts, cpus if are_placed else (), sorted(self._gpus))
+        keys, placed = self._threads.accounts, cpus if are_placed else ()
         profile = Profile(
             summary=summary,
             machine=dataclasses.replace(machine, versions=kernel.versions) if kernel else machine,
@@ -124,7 +134,8 @@ class Builder:
             sources=started.source,
             interval_s=target.interval_s,
             started_at=started.unix_time,
-            timeline=timeline if cpus else None,
+            timeline=self._tracks.timeline(keys, placed, sorted(self._gpus)) if cpus and not brief else None,
+            call_tree=None if brief else self._calls.tree({key: index for index, key in enumerate(keys)}),
             capabilities=capabilities,
             spin_remedy=self._spin_remedy,
         )
@@ -138,6 +149,7 @@ class Builder:
         self._threads = Threads(started)
         self._tracks = Tracks(started.at, started.target.interval_s, len(started.target.machine.cpus))
         self._lines = Lines(started.at, self._tracks.add_line)
+        self._calls = Calls(started, self._threads.seen)
 
     def _add_window(self, window: events.Window) -> None:
         own: dict[int, float] = defaultdict(float)
@@ -152,13 +164,15 @@ class Builder:
         if not self._in_tail:
             self._cell_end = window.end
             self._count_samples(window)
-            self._lines.add_window(window, self._threads.is_worker, unsplit)
+            self._lines.add_window(window, self._threads.is_worker, unsplit, self._threads.cell_key)
+            self._calls.add_window(window)
             for cpu, seconds in own.items():
                 self._own_s[cpu] += seconds
             for cpu, busy_s in window.busy_s.items():
                 self._other_s[cpu] += busy_s - own.get(cpu, 0.0)
         for key in self._threads.fold():
             self._tracks.drop(key)
+            self._calls.drop(key)
 
     def _add_usage(self, usage: events.Usage) -> None:
         self._threads.add_usage(usage)
@@ -194,13 +208,15 @@ class Builder:
         others_s = sum(self._other_s.get(cpu, 0.0) for cpu in self._started.target.machine.allowed)
         return coverage.of_cores(self._started, summary, others_s if self._other_s else None)
 
-    def _capabilities(self, summary: Summary, cores: Level, threads: Sequence[Thread], has_lines: bool) -> Capabilities:
+    def _capabilities(self, summary: Summary, cores: Level, threads: Sequence[Thread]) -> Capabilities:
         if not self._has_windows:
             return Capabilities()
+        calls = self._calls
         return Capabilities(
             spin=cast(Level, summary.spin_method or "unknown"),
             cores=cores,
-            stacks=coverage.of_stacks(self._started, threads, self._limits, has_lines),
+            stacks=coverage.of_stacks(threads, self._limits, calls.placed_s if calls.has_stacks else None),
+            symbols=coverage.of_symbols(self._started, threads, calls.native_s, calls.named_s),
             children=coverage.of_children(self._started, threads, self._limits),
         )
 
@@ -226,6 +242,7 @@ class Builder:
             max_gap_s=self._gap_s,
             outcome=finished.outcome,
             gpu_wait_s=total.gpu_wait or None,
+            gc_s=self._calls.gc_s if self._calls.has_stacks and Limit.LINES_FROM_INSIDE not in self._limits else None,
             **self._totals,
         )
 

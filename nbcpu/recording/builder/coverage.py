@@ -40,12 +40,19 @@ def of_cores(started: Started, summary: Summary, others_s: float | None) -> Leve
     return "estimated" if started.visibility.threads or not is_crowded else "unknown"
 
 
-def of_stacks(started: Started, threads: Sequence[Thread], limits: Collection[Limit], has_lines: bool) -> Level:
-    """Only the cell's thread has its stack sampled, so time in other Python threads and processes is not covered."""
-    if not has_lines:
+def of_stacks(threads: Sequence[Thread], limits: Collection[Limit], placed_s: float | None) -> Level:
+    """`placed_s` is the CPU time that has a Python stack. It is None where no stack was read."""
+    if placed_s is None:
         return "unknown"
-    others_s = sum(each.cpu_s or 0.0 for each in threads if not each.is_worker and each.tid != started.target.tid)
-    return "estimated" if Limit.LINES_FROM_INSIDE in limits or _is_real_part(others_s, threads) else "measured"
+    missed_s = sum(thread.cpu_s or 0.0 for thread in threads) - placed_s
+    return "estimated" if Limit.LINES_FROM_INSIDE in limits or _is_real_part(missed_s, threads) else "measured"
+
+
+def of_symbols(started: Started, threads: Sequence[Thread], native_s: float, named_s: float) -> Level:
+    """The seconds are those known to be in native code, and those of them that have a function's name."""
+    if started.source != "perf":
+        return "estimated" if named_s else "unknown"
+    return "estimated" if _is_real_part(native_s - named_s, threads) else "measured"
 
 
 def of_children(started: Started, threads: Sequence[Thread], limits: Collection[Limit]) -> Level:

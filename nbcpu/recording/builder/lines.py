@@ -1,29 +1,28 @@
 """Share each window's CPU time among the lines of the cell that were sampled in it. Runs in any process.
 
 A stack sample stands for the time from half way to the one before it until half way to the next. Its line gets what
-all threads were doing at that very moment, scaled so that the lines add up to the window's exact totals.
+the other threads were doing at that very moment, scaled so that the lines add up to the window's exact totals. The
+time of the cell's own thread goes only to the samples that found it running.
 """
 
 from __future__ import annotations
 
 import bisect
 import itertools
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from nbcpu.model.call_tree import is_cell_file
 from nbcpu.model.profile import Line
 from nbcpu.recording.builder.coverage import known_spin
-from nbcpu.recording.events import Frame, StackSample, Target, Window
+from nbcpu.recording.events import OUR_FOLDER, Frame, StackSample, Target, Window
 
 _MOST_FRAMES = 200  # that are counted for one line
-_OUR_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _UNSAMPLED_END_S = 0.01  # perf's samples in a long window are coarse, and may stop this short of its end
 _MOST_SCALING = 2.0  # beyond it, the samples missed the work, which is then spread by wall time
-# Kinds of CPU time. The first three add up to all of it. Then the workers' real work, and what may be work or spin.
-_KINDS = _CALLERS, _WORKERS, _SPIN, _POOL_WORK, _UNSPLIT = range(5)
+# Kinds of CPU time. The first four add up to all of it. Then the workers' real work, and what may be work or spin.
+_KINDS = _OWN, _CALLERS, _WORKERS, _SPIN, _POOL_WORK, _UNSPLIT = range(6)
 
 
 @dataclass
@@ -54,15 +53,21 @@ class Lines:
         # The CPU time of windows with no sample goes to the next line that is seen, which likely held the GIL.
         self._unplaced = dict.fromkeys((_CALLERS, _WORKERS, _SPIN, _UNSPLIT), 0.0)
         self._placed_until = started
+        self._own_s, self._last_running = 0.0, 0  # the time of the cell's thread that has no line yet, and a line
         self.loader_wait_s = 0.0
 
     def add_sample(self, at: float, stack: StackSample) -> None:
         self._pending.append((at, stack))
 
-    def add_window(self, window: Window, is_worker: Callable[[int], bool], unsplit: Collection[int]) -> None:
+    def add_window(
+        self, window: Window, is_worker: Callable[[int], bool], unsplit: Collection[int], cell_key: int | None
+    ) -> None:
         pending, self._pending = self._pending, []
+        latest_stack = pending[-1][1] if pending else self._last
+        own = cell_key if latest_stack and latest_stack.running is not None else None
         latest = window.end - (_UNSAMPLED_END_S if window.length_s > 20 * _UNSAMPLED_END_S else 0.0)
-        cores = self._cores_at([min(at, latest) for at, _ in pending], window, is_worker, unsplit)
+        cores = self._cores_at([min(at, latest) for at, _ in pending], window, is_worker, unsplit, own)
+        cores[_OWN] = [float(bool(stack.running)) for _, stack in pending]
         if pending:
             middles = [
                 min((earlier + later) / 2, window.end) for (earlier, _), (later, _) in itertools.pairwise(pending)
@@ -79,6 +84,9 @@ class Lines:
         """Give the time after the last sample's window to its line."""
         if self._last and at > self._placed_until:
             self._place([self._last], [at], [[0.0]] * len(_KINDS))
+        wall_s = sum(account.wall for account in self._accounts.values())
+        for account in self._accounts.values() if wall_s else ():  # its thread was never caught running
+            account.amounts[_OWN] += self._own_s * account.wall / wall_s
 
     def rows(self, target: Target, knows_spin: bool) -> tuple[Line, ...]:
         sources = target.cell.source.split("\n") if target.cell else []
@@ -99,14 +107,22 @@ class Lines:
         )
 
     def _cores_at(
-        self, times: list[float], window: Window, is_worker: Callable[[int], bool], unsplit: Collection[int]
+        self,
+        times: list[float],
+        window: Window,
+        is_worker: Callable[[int], bool],
+        unsplit: Collection[int],
+        own: int | None,
     ) -> list[list[float]]:
         """For each kind, the cores in use at each of those times. Also notes the window's totals."""
         changes = [[0.0] * (len(times) + 1) for _ in _KINDS]
         for usage in window.usages:
             worker, (work, spin, system) = is_worker(usage.key), usage.amounts
-            kind = _WORKERS if worker else _CALLERS
-            self._unplaced[kind] += work + system
+            kind = _OWN if usage.key == own else _WORKERS if worker else _CALLERS
+            if kind == _OWN:
+                self._own_s += work + system
+            else:
+                self._unplaced[kind] += work + system
             self._unplaced[_SPIN] += spin
             self._unplaced[_UNSPLIT] += work * (usage.key in unsplit)
             part, counts = (_UNSPLIT, True) if usage.key in unsplit else (_POOL_WORK, worker)
@@ -132,6 +148,7 @@ class Lines:
                 for kind in _KINDS:
                     amounts[kind] += width_s * cores[kind][index]
                 self.loader_wait_s += width_s * stack.awaits_loader
+                self._last_running = line if stack.running else self._last_running
                 index += 1
             wall[line] += start - since
             self._draw(since, start, line)
@@ -141,6 +158,11 @@ class Lines:
             missed = (total_s - scale * caught_s) / max(sum(wall.values()), 1e-12)
             for line, amounts in caught.items():
                 self._accounts[line].amounts[kind] += amounts[kind] * scale + wall[line] * missed
+        if self._last_running:
+            running = {line: amounts[_OWN] for line, amounts in caught.items() if amounts[_OWN] > 0}
+            for line, seconds in running.items() or [(self._last_running, 1.0)]:
+                self._accounts[line].amounts[_OWN] += self._own_s * seconds / (sum(running.values()) or 1.0)
+            self._own_s = 0.0
         for line, amounts in caught.items():
             self._accounts[line].wall += wall[line]
             self._accounts[line].amounts[_POOL_WORK] += amounts[_POOL_WORK]
@@ -151,9 +173,9 @@ def _busiest_frame(account: _Account) -> str | None:
     if not account.frames or account.frames.total() < account.samples / 4:
         return None
     frame = account.frames.most_common(1)[0][0]
-    if frame.file.startswith(_OUR_FOLDER):
+    if frame.file.startswith(OUR_FOLDER):
         return None
-    folder, _, file = frame.file.replace("\\", "/").rpartition("/")
-    if folder.rpartition("/")[2].startswith("ipykernel_") or file.startswith(("<ipython-input", "<cell")):
+    file = frame.file.replace("\\", "/").rpartition("/")[2]
+    if is_cell_file(frame.file):
         return f"{frame.function} (line {frame.line} of its cell)"
     return f"{frame.function} ({file}:{frame.line})"

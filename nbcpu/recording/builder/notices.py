@@ -24,8 +24,10 @@ _LIMITS = {
     Limit.PERF_PAUSED: "Threads switched so often that sampling slows them, so their spin was sampled only at times.",
     Limit.MEMORY_FORBIDDEN: "The memory of {} could not be read (another user's, or kernel.yama.ptrace_scope): "
     "the owners of its sleeping threads, and what they wait for, are unknown.",
-    Limit.LINES_FROM_INSIDE: "Lines were sampled by a thread inside the process, "
-    "so where there is a GIL, short lines that hold it are undercounted.",
+    Limit.STACKS_UNREAD: "Python's stacks could not be read from outside in {}.",
+    Limit.NO_GIL_WAITS: "This system does not tell what a thread sleeps on, so waits for the GIL are unknown.",
+    Limit.LINES_FROM_INSIDE: "Lines were sampled by a thread inside the process, so where there is a GIL, short lines "
+    "that hold it are undercounted. Other processes' stacks, the collector's time and waits for the GIL are unknown.",
     Limit.CHILDREN_IGNORED: "SIGCHLD is ignored, so the system keeps no account of children that have ended: "
     "their last moments, and those too brief to be seen, are not counted.",
     Limit.MARKS_DROPPED: f"Only the first {MOST_MARKS} marks are kept; {{}} more were not.",
@@ -57,8 +59,8 @@ def of_measurements(
     if not started.visibility.threads:
         inferred = " Threads cannot be placed on CPUs, so each core's share is inferred from its load."
         yield (
-            "Only psutil is in use: spin, run-queue waits and the owners of native threads are unknown, "
-            "and a child that ends quickly may be missed." + (inferred if sees.cores == "estimated" else "")
+            "Only psutil is in use: spin, run-queue waits, native functions and the owners of native threads are "
+            "unknown, and a child that ends quickly may be missed." + (inferred if sees.cores == "estimated" else "")
         )
     elif not started.visibility.run_queue:
         yield "This system has no schedstat: run-queue waits are unknown, and times count in 10 ms ticks."
@@ -69,6 +71,6 @@ def of_measurements(
         yield "This system does not report the load of each CPU, so other processes' use is unknown."
     if started.target.tid is None:
         yield (
-            "Seen from outside: Python lines are unknown, pool sizes are counted from threads, "
+            "Seen from outside: pool sizes are counted from threads, "
             "and wait policies come from each process's starting environment."
         )

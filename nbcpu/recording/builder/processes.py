@@ -18,6 +18,10 @@ _MOST_PROCESSES = 8192
 class Processes:
     def __init__(self) -> None:
         self._seen: dict[int, ProcessSeen] = {}
+        self._peaks: dict[int, int] = {}
+
+    def add_peaks(self, by_pid: dict[int, int]) -> None:
+        self._peaks |= {pid: peak for pid, peak in by_pid.items() if pid in self._seen}
 
     def see(self, seen: ProcessSeen) -> None:
         if seen.pid in self._seen or len(self._seen) < _MOST_PROCESSES:
@@ -49,7 +53,8 @@ class Processes:
             is_kernel_or_fork = pid == target.pid or (seen.forked and seen.parent == target.pid)
             free_threaded = kernel.free_threaded if kernel and is_kernel_or_fork else seen.free_threaded
             parent_pid = seen.parent if seen.parent in by_pid else None
-            processes.append(Process(host, pid, parent_pid, name, rank, seen.forked, env, seen.worker, free_threaded))
+            traits = seen.forked, env, seen.worker, free_threaded, self._peaks.get(pid)
+            processes.append(Process(host, pid, parent_pid, name, rank, *traits))
         return tuple(processes), tuple(pools)
 
 

@@ -57,6 +57,11 @@ class Threads:
         self.accounts: dict[int, Account] = defaultdict(Account)  # by key, in the order of the profile's rows
         self._finished: set[int] = set()
         self.folded = 0
+        self.cell_key: int | None = None
+
+    def seen(self, key: int) -> ThreadSeen:
+        """A thread that is not listed, or no longer, has ended."""
+        return self._seen.get(key) or self._seen[UNLISTED]._replace(ended=self._started.at)
 
     def is_worker(self, key: int) -> bool:
         return key != UNLISTED and is_pool(self._seen[key].owner)
@@ -72,6 +77,8 @@ class Threads:
     def see(self, seen: ThreadSeen) -> None:
         self._seen[seen.key] = seen
         self.accounts[seen.key] = self.accounts[seen.key]  # a thread that never runs has a row too
+        if seen.tid is not None and seen.tid == self._started.target.tid:
+            self.cell_key = seen.key
         if seen.ended is not None:
             self._finished.add(seen.key)
 
@@ -124,15 +131,21 @@ class Threads:
         return sum((account.tail for key, account in self.accounts.items() if is_pool(self._seen[key].owner)), 0.0)
 
     def rows(
-        self, are_placed: bool, python_names: dict[str, str], loader_wait_s: float, guesses: Counter[str]
+        self,
+        are_placed: bool,
+        python_names: dict[str, str],
+        gil_wait_s: dict[int, float],
+        loader_wait_s: float,
+        guesses: Counter[str],
     ) -> list[Thread]:
         """The last two are what the stack samples show of the cell's thread: its wait, and its libraries."""
         (target, started, _, _, sees), rows = self._started, []
         for key, account in self.accounts.items():
             seen, user_s = self._seen[key], account.work + account.spin
             name, owner, waits, libraries = seen.name, seen.owner, dict(account.sleeps), dict(account.libraries)
-            if seen.pid == target.pid and seen.ended is None and str(seen.tid) in python_names:
-                name, owner = python_names[str(seen.tid)], "python" if owner == "unknown" else owner
+            is_listed = seen.pid == target.pid and seen.ended is None and str(seen.tid) in python_names
+            if python_name := python_names[str(seen.tid)] if is_listed else seen.python_name:
+                name, owner = python_name, "python" if owner == "unknown" else owner
             if seen.tid is not None and seen.tid == target.tid:
                 waits |= {"loader": loader_wait_s} if loader_wait_s else {}
                 libraries = libraries or {library: user_s * n / guesses.total() for library, n in guesses.items()}
@@ -161,6 +174,7 @@ class Threads:
                     waits=waits,
                     libraries=libraries,
                     spin_measured=account.measured + account.tail_measured > MOST * (account.cpu + account.tail),
+                    gil_wait_s=gil_wait_s.get(key),
                 )
             )
         return rows

@@ -1,49 +1,63 @@
-"""Sample the cell's stack from a thread, where the sampler cannot read this process's memory. Runs in the kernel."""
+"""Sample all stacks from a thread, where the sampler cannot read this process's memory. Runs in the kernel."""
 
 from __future__ import annotations
 
 import random
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 
-from nbcpu.recording.events import Cell
-from nbcpu.recording.messages import LineSeen
-from nbcpu.runtimes.traits import is_loader_wait
+from nbcpu.recording.events import Cell, Frame, Frames, shortened
+from nbcpu.recording.messages import StacksSeen
 
 _FIRST_GAP_S = 0.004  # the gaps grow from this, so that a short cell gets samples too
 _GAP_S = 0.04  # each sample takes the GIL from the cell; at 25 a second that costs under 1%
+_SHARE = 0.01  # of one CPU, which deep stacks and many threads must not exceed
 
 
 class LineThread(threading.Thread):
-    """Samples the thread that creates it."""
+    """The thread that creates it runs the cell. `tell` returns whether the message was taken."""
 
-    def __init__(self, cell: Cell, tell: Callable[[LineSeen], None]) -> None:
+    def __init__(self, cell: Cell, tell: Callable[[StacksSeen], bool]) -> None:
         super().__init__(name="nbcpu-lines", daemon=True)
         self._cell, self._tell = cell, tell
         self._watched = threading.get_ident()
         self._done = threading.Event()
 
     def run(self) -> None:
-        jitter, gap_s = random.Random(), _FIRST_GAP_S
-        while not self._done.wait(gap_s * jitter.uniform(0.5, 1.5)):
-            gap_s = min(1.5 * gap_s, _GAP_S)
-            if seen := self._sample(sys._current_frames().get(self._watched)):
-                self._tell(seen)
+        jitter, gap_s, cost_s = random.Random(), _FIRST_GAP_S, 0.0
+        told: dict[str, Frames | None] = {}
+        while not self._done.wait(max(gap_s, cost_s / _SHARE) * jitter.uniform(0.5, 1.5)):
+            gap_s, before_s = min(1.5 * gap_s, _GAP_S), time.thread_time()
+            stacks, names = self._sample()
+            cost_s = min(time.thread_time() - before_s, 2 * cost_s + 1e-4)  # a coarse clock shows one as a whole tick
+            changed = {tid: stacks.get(tid, ()) for tid in told | stacks if stacks.get(tid, ()) != told.get(tid)}
+            is_taken = self._tell(StacksSeen(changed, {tid: names[tid] for tid in names if not told.get(tid)}))
+            told = dict(stacks) if is_taken else dict.fromkeys(told | stacks)
 
     def finish(self) -> None:
         self._done.set()
         if self.is_alive():
             self.join()
 
-    def _sample(self, frame: FrameType | None) -> LineSeen | None:
-        innermost, awaits_loader = None, False
+    def _sample(self) -> tuple[dict[str, Frames], dict[str, str]]:
+        """The stacks and the names, by the threads' ids."""
+        innermost, stacks, names = sys._current_frames(), {}, {}
+        for thread in threading.enumerate():
+            is_cell = thread.ident == self._watched
+            if thread.native_id and thread.ident in innermost and (is_cell or not thread.name.startswith("nbcpu")):
+                stacks[str(thread.native_id)] = self._walk(innermost[thread.ident], is_cell)
+                names[str(thread.native_id)] = thread.name
+        innermost.clear()  # it holds this very frame, and would keep the user's variables alive until a collection
+        return stacks, names
+
+    def _walk(self, frame: FrameType | None, from_cell: bool) -> Frames:
+        frames = []
         while frame:
-            file, function, line = frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno or 0
-            if (file, function) == self._cell.code_names:
-                return LineSeen(line, awaits_loader, *innermost or ("", "", 0)) if line else None
-            innermost = innermost or (file, function, line)
-            awaits_loader |= is_loader_wait(file, function)
-            frame = frame.f_back
-        return None
+            code = frame.f_code
+            name = getattr(code, "co_qualname", code.co_name)
+            frames.append(Frame(code.co_filename, name, frame.f_lineno or code.co_firstlineno, code.co_firstlineno))
+            frame = None if from_cell and self._cell.runs_in(frames[-1]) else frame.f_back
+        return shortened(frames[::-1])

@@ -23,7 +23,7 @@ from nbcpu.recording.client import marks
 from nbcpu.recording.client.line_thread import LineThread
 from nbcpu.recording.client.link import Link, shutdown, start_recording
 from nbcpu.recording.events import Cell, Finished, KernelSeen, Limit, Limited, Started, Target, Totals, clock
-from nbcpu.recording.interpreter import describe_interpreter, is_free_threaded
+from nbcpu.recording.interpreter import is_free_threaded
 from nbcpu.recording.messages import (
     Cancel,
     Follow,
@@ -165,8 +165,7 @@ class Recorder:
             self._line_thread.start()
         ours = {thread.native_id or 0 for thread in threading.enumerate() if thread.name.startswith("nbcpu")}
         hidden = *helper_pids(), *self.hidden, *(ours - {self._target.tid})
-        interpreter = describe_interpreter() if self._cell else None
-        start = Start(self._target, self._system.source, hidden, interpreter, self.drawer, self._delayed_until)
+        start = Start(self._target, self._system.source, hidden, self.drawer, self._delayed_until)
         self._link, ready = start_recording(start)
         if ready and self._cell:
             Recorder._reads_stack = ready.reads_stack
@@ -232,10 +231,12 @@ class Recorder:
         except Exception as error:
             self._limits.append(Limited(limit, _reason(error)))
 
-    def _tell(self, message: Message) -> None:
+    def _tell(self, message: Message) -> bool:
         if link := self._link:
             with contextlib.suppress(OSError):
                 link.channel.send(message, timeout_s=0.0)
+                return True
+        return False
 
     def _end_line_thread(self) -> None:
         thread, self._line_thread = self._line_thread, None

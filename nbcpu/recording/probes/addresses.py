@@ -6,6 +6,7 @@ import contextlib
 import functools
 from typing import NamedTuple
 
+from nbcpu.recording.events import Native
 from nbcpu.recording.probes import machine_code
 from nbcpu.recording.probes.long_wait import is_near_pause_call
 from nbcpu.runtimes.files import library_name
@@ -22,6 +23,7 @@ class Code(NamedTuple):
     path: str
     waiting: bool = False
     neutral: bool = False  # a clock, or a pool's own code: it waits if a neighbouring sample does
+    native: Native | None = None  # None in the interpreter
 
 
 _UNKNOWN = Code("unknown", "")
@@ -74,7 +76,10 @@ def work_in(path: str) -> Code:
 
 def _classify(memory: Memory, mapping: Mapping, address: int) -> Code:
     code = work_in(mapping.path)
-    if code.library == "python" or not mapping.path.startswith("/"):  # generated code is work
+    if code.library == "python":
+        return code
+    code = code._replace(native=Native(code.library, memory.function_at(mapping, address)))
+    if not mapping.path.startswith("/"):  # generated code is work
         return code
     first = max(address - machine_code.REACH, mapping.start)
     data = memory.read_code(mapping, first, min(address + machine_code.REACH, mapping.end) - first)

@@ -1,128 +1,115 @@
-"""Read CPython's code objects from another process that runs the same Python. Runs in the sampler."""
+"""Read CPython's strings and code objects from another process. Runs in the sampler."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import inspect
+import re
 import struct
-import sys
-import types
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nbcpu.recording.events import Frame
-from nbcpu.recording.interpreter import FREE_THREADED_BUILD
-from nbcpu.runtimes.traits import is_loader_wait
+from nbcpu.recording.probes.layouts import Layout
 from nbcpu.system.process import ReadMemory
 
-_HEADER_BYTES = types.CodeType.__basicsize__
-_SIZE_AT = object.__basicsize__  # in bytes, a string or a type; further on in a free-threaded build
-_TYPE_AT = _SIZE_AT - 8  # in any object; before it is the count of references, which keeps changing
-_TABLE_AT = bytes.__basicsize__ - 1
-# In a free-threaded build each thread runs its own copy of the bytecode, and a string's flags begin a byte later.
-_IS_FREE_THREADED = FREE_THREADED_BUILD and sys.version_info >= (3, 14)
-_STRING, _WIDTH_BIT = struct.Struct(f"{_SIZE_AT}xq8xI"), 8 if _IS_FREE_THREADED else 2
+TORN = (OSError, OverflowError, ValueError, struct.error)  # what reading objects that change can raise
+
 _WORD = struct.Struct("Q")
-_MOST_CODES, _MOST_COPIES = 10_000, 4096
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SHIMS = "<shim>", "__init__"  # the files of code that the interpreter puts between two frames
+_MOST_CODES, _MOST_COPIES, _LONGEST_TEXT, _LONGEST_TABLE = 20_000, 4096, 4096, 1 << 20
+_ENTRY = re.compile(rb"[\x80-\xff][\x00-\x7f]*")
 
 
-@dataclass(slots=True)
-class Code:
-    """What was read at an address. The names are empty if that was no code object."""
-
-    header: bytes
-    file: str = ""
-    function: str = ""
-    first_line: int = 0
-    table_at: int = 0
-    table: bytes = b""  # the bytes object with its lines, from its size on
-    is_loader_wait: bool = False
-    frames: dict[int, Frame] = field(default_factory=dict)  # by instruction
+class Code(NamedTuple):
+    file: str
+    name: str
+    first_line: int
+    table: bytes
+    is_resumable: bool
 
 
-class CodeObjects:
-    """Reads raise OSError, OverflowError, ValueError or struct.error where an object has gone."""
+class Objects:
+    """Reads raise one of `TORN` where an object has gone. `codes` may be shared by processes, as forks share theirs."""
 
-    def __init__(self, read_memory: ReadMemory) -> None:
-        self._read_memory = read_memory
-        self.known: dict[int, Code] = {}  # only guesses, since addresses are reused
-
-    def frame(self, address: int, instruction: int) -> Frame:
-        """IPython compiles a cell statement by statement, and the next one may get all the same addresses.
-
-        So this checks what is known against the object's header and its line table.
-        """
-        code, read = self.known.get(address), self._read_memory
-        if not (
-            code
-            and read(_HEADER_BYTES - _TYPE_AT, address + _TYPE_AT) == code.header
-            and read(len(code.table), code.table_at + _SIZE_AT) == code.table
-        ):
-            code = self.read(address)
-        if instruction not in code.frames:
-            line = _line_at(code.table[_TABLE_AT - _SIZE_AT :], code.first_line, self._offset(address, instruction))
-            code.frames[instruction] = Frame(code.file, code.function, line)
-        return code.frames[instruction]
+    def __init__(self, read: ReadMemory, layout: Layout, code_type: int, codes: dict[object, Code]) -> None:
+        self._read, self._layout, self._code_type, self._codes = read, layout, code_type, codes
+        self._fields, self._size_at = layout.code_fields, 16 + layout.extra
 
     def word(self, address: int) -> int:
-        return int(_WORD.unpack(self._read_memory(8, address))[0])
+        return int(_WORD.unpack(self._read(8, address))[0])
 
-    def read(self, address: int) -> Code:
-        if len(self.known) > _MOST_CODES:
-            self.known.clear()
-        (layout, names), header = _fields(), self._read_memory(_HEADER_BYTES, address)
-        at, code = dict(zip(names, layout.unpack_from(header), strict=True)), Code(header[_TYPE_AT:])
-        if self.word(at["type"] + _SIZE_AT + 16) == _HEADER_BYTES:  # the size of that type's objects
-            code.file, code.function = self._text(at["file"]), self._text(at["function"])
-            code.first_line, code.table_at = at["first_line"], at["table"]
-            size = min(self.word(code.table_at + _SIZE_AT), 1 << 20)
-            code.table = self._read_memory(_TABLE_AT - _SIZE_AT + size, code.table_at + _SIZE_AT)
-            code.is_loader_wait = is_loader_wait(code.file, code.function)
-        self.known[address] = code
-        return code
+    def frame(self, address: int, instruction: int) -> tuple[Frame | None, bool]:
+        """What runs there, unless it is a shim, and whether that is a generator or a coroutine."""
+        header = self._fields.unpack(self._read(self._fields.size, address))
+        kind, length, flags, first_line, file, name, table = header
+        if kind != self._code_type:
+            raise ValueError("not a code object")
+        code = self._codes.get((address, header))
+        if code is None:
+            size = min(self.word(table + self._size_at), _LONGEST_TABLE)
+            lines = self._read(size, table + self._size_at + 16)
+            code = Code(self.text(file), self.text(name), first_line, lines, bool(flags & _RESUMABLE))
+            if len(self._codes) > _MOST_CODES:
+                self._codes.clear()
+            if code.name != "<module>":  # the next module, or a cell's next statement, may get all the same addresses
+                self._codes[address, header] = code
+        if code.file in _SHIMS:
+            return None, False
+        if self._layout.minor == 10:
+            line = _line_in_pairs(code.table, first_line, 2 * instruction)
+        else:
+            line = _line_in_entries(code.table, first_line, self._position(address, instruction, length))
+        return Frame(code.file, code.name, line, first_line), code.is_resumable
 
-    def _offset(self, address: int, instruction: int) -> int:
-        """In bytes from the start of the bytecode."""
-        if sys.version_info < (3, 11):
-            return max(instruction * 2, 0)
-        starts = [address + _HEADER_BYTES]
-        if _IS_FREE_THREADED:
-            copies = self.word(address + _HEADER_BYTES - 8)  # their number, then the address of each
-            count = min(self.word(copies), _MOST_COPIES)
-            starts += struct.unpack(f"{count}Q", self._read_memory(8 * count, copies + 8))
-        return min((instruction - start for start in starts if 0 < start <= instruction), default=0)
-
-    def _text(self, address: int) -> str:
-        length, state = _STRING.unpack(self._read_memory(_STRING.size, address))
-        width, is_ascii = state >> _WIDTH_BIT & 7, state >> _WIDTH_BIT + 4 & 1
-        if width not in (1, 2, 4) or not 0 <= length <= 4096:
+    def text(self, address: int) -> str:
+        minor, extra = self._layout.minor, self._layout.extra
+        length, state = struct.unpack("q8xI", self._read(20, address + self._size_at))
+        state >>= 8 if extra and minor >= 14 else 2
+        width, is_compact, is_ascii = state & 7, state & 8, state & 16
+        if width not in (1, 2, 4) or not is_compact or not 0 <= length <= _LONGEST_TEXT:
             raise ValueError("not a string")
-        header = "".__sizeof__() - 1 if is_ascii else ("\xe9" * 2).__sizeof__() - 3
-        data = self._read_memory(length * width, address + header)
+        header = (48 if is_ascii else 72) if minor < 12 else (40 if is_ascii else 56) + extra
+        data = self._read(length * width, address + header)
         return data.decode({1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width], "surrogatepass")
 
-
-@functools.cache
-def _fields() -> tuple[struct.Struct, list[str]]:
-    """The fields that we need and their names, found by looking for known values in a code object of our own."""
-    code = _BLANK.replace(co_firstlineno=0x5A5A5A, co_name="probe")
-    header = ctypes.string_at(id(code), _HEADER_BYTES)
-    parts = {"type": types.CodeType, "file": code.co_filename, "function": code.co_name, "table": code.co_linetable}
-    places = [(header.index(_WORD.pack(id(part))), "Q", name) for name, part in parts.items()]
-    places = sorted([*places, (header.index(struct.pack("i", code.co_firstlineno)), "i", "first_line")])
-    layout = "="
-    for offset, kind, _ in places:
-        layout += f"{offset - struct.calcsize(layout)}x{kind}"
-    return struct.Struct(layout), [name for _, _, name in places]
+    def _position(self, address: int, instruction: int, length: int) -> int:
+        """In instructions from the first. A frame that has not begun points just before that."""
+        starts = [address + self._layout.bytecode]
+        if self._layout.extra and self._layout.minor >= 14:  # each thread runs its own copy
+            copies = self.word(starts[0] - 8)  # their number, then the address of each
+            count = min(self.word(copies), _MOST_COPIES)
+            starts += struct.unpack(f"{count}Q", self._read(8 * count, copies + 8))
+        for start in starts:
+            if -2 <= instruction - start < 2 * length:
+                return (instruction - start) // 2
+        raise ValueError("not an instruction of that code")
 
 
 @functools.lru_cache(maxsize=4096)
-def _line_at(table: bytes, first_line: int, offset: int) -> int:
-    line = 0
-    for _, end, number in _BLANK.replace(co_linetable=table, co_firstlineno=first_line).co_lines():
-        line = number or line  # a loop's jump back has no line of its own
-        if offset < end:
-            return line
-    return 0
+def _line_in_entries(table: bytes, line: int, position: int) -> int:
+    """The format is in CPython's InternalDocs/code_objects.md. An instruction with no line keeps the one before."""
+    for match in _ENTRY.finditer(table):
+        entry = match[0]
+        kind = entry[0] >> 3 & 15
+        if kind in (11, 12):
+            line += kind - 10
+        elif kind in (13, 14):
+            change = 0
+            for index, byte in enumerate(entry[1:]):
+                change |= (byte & 63) << 6 * index
+                if byte < 64:
+                    break
+            line += -(change >> 1) if change & 1 else change >> 1
+        if (position := position - (entry[0] & 7) - 1) < 0:
+            break
+    return line
 
 
-_BLANK = compile("pass", "<blank>", "exec")
+def _line_in_pairs(table: bytes, line: int, offset: int) -> int:
+    """Python 3.10's format: bytes of code, and the change of line."""
+    for size, change in struct.iter_unpack("Bb", table):
+        line += 0 if change == -128 else change
+        if (offset := offset - size) < 0:
+            break
+    return line

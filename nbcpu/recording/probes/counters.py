@@ -59,6 +59,8 @@ class TrackedThread:
         self.info = self._first_info = ThreadInfo(tid, 0.0, 0.0)
         self.owner = "main" if process.reader.is_main(tid) else "unknown"
         self.runtime: str | None = None
+        self.python_name: str | None = None
+        self.is_hidden = False  # it is nbcpu's own
         self.ended: float | None = None
         self.mask: Cpus | None = None
         self.reported: ThreadSeen | None = None
@@ -72,7 +74,7 @@ class TrackedThread:
 
     def describe(self) -> ThreadSeen:
         identity = self.key, self.process.pid, self.tid, self.info.name, self.owner, self.runtime
-        return ThreadSeen(*identity, self.started, self.ended, self.mask, self.info.cpu)
+        return ThreadSeen(*identity, self.started, self.ended, self.mask, self.info.cpu, self.python_name)
 
     def read(self, since: float, now: float, depth: Depth) -> float:
         """Return the CPU time since the last read."""

@@ -10,20 +10,24 @@ from collections.abc import Iterable, Iterator
 
 from nbcpu.recording.events import clock
 from nbcpu.recording.probes.addresses import work_in
+from nbcpu.recording.probes.python_stack import Python, ThreadState
 from nbcpu.runtimes.traits import library_behind_binding
-from nbcpu.system.process import Memory, ReadMemory
+from nbcpu.system.process import Memory
 
 _DEPTH, _NEAR, _PIECE = 65_536, 8192, 256  # bytes: that are read, searched for frames, and compared at a time
 _REFRESH_S = 0.5
 
 
 class NativeStack:
-    def __init__(self, memory: Memory, read: ReadMemory) -> None:
-        self._memory, self._read = memory, read
+    def __init__(self, memory: Memory, python: Python) -> None:
+        self._memory, self._python, self._read = memory, python, python.read
         self._mapped_until = 0.0
 
-    def library_below(self, top: int, without_gil: bool) -> str:
-        """`top` is in the interpreter's innermost C frame."""
+    def library(self, thread: ThreadState) -> str:
+        python = self._python
+        if len({next(python.raw_frames(thread), None) for _ in range(4)}) > 1:
+            return "python"
+        top, without_gil = python.c_stack_top(thread), not python.holds_gil(thread)
         if clock() > self._mapped_until:
             self._mapped_until = clock() + _REFRESH_S
             if self._memory.may_have_changed():

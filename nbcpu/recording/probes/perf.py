@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from nbcpu.recording.events import Span, Target, Usage
+from nbcpu.recording.events import NativeSamples, Span, Target, Usage
 from nbcpu.recording.probes.addresses import CLOCK_LIBRARY, NEIGHBOURS, Code, CodeCache, waiting_among
 from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
 from nbcpu.recording.probes.placement import spans_from_samples, spans_from_steps
@@ -47,7 +47,7 @@ class PerfProbe:
     def usage(self, thread: TrackedThread, start: float, end: float, gpu_share: float) -> Usage:
         """A thread with no sample in the window is taken to have done as its team did lately."""
         samples = self._samples.get(thread, _NO_SAMPLES)
-        waiting, mix = self._classify(thread, samples, gpu_share) if samples.addresses else ([], None)
+        natives, mix = self._classify(thread, samples, gpu_share) if samples.addresses else (None, None)
         mix = mix or self._recent[_team_of(thread)]
         user_s = thread.window_s - thread.system_s
         each_s = user_s / max(mix.total(), 1)
@@ -58,11 +58,10 @@ class PerfProbe:
             spans = spans_from_steps(thread.steps, spin_s, thread.system_s)
         else:
             whole = Span(start, end, thread.info.cpu, user_s - spin_s, spin_s, thread.system_s)
-            spans = spans_from_samples(samples, waiting, whole)
+            spans = spans_from_samples(samples, list(natives.waiting if natives else ()), whole)
         gpu_wait_s = sum(spin[name] for name in spin if _polls_gpu(name)) if any(map(is_gpu_driver, spin)) else 0.0
-        return Usage(
-            thread.key, spans, True, thread.wait_s, gpu_wait_s, thread.page_faults, thread.switches, work, spin
-        )
+        counts = thread.page_faults, thread.switches
+        return Usage(thread.key, spans, True, thread.wait_s, gpu_wait_s, *counts, work, spin, natives)
 
     def are_known(self, threads: list[TrackedThread]) -> bool:
         return sum(self._recent[team].total() for team in set(map(_team_of, threads))) >= _RECENT_SAMPLES / 4
@@ -75,8 +74,7 @@ class PerfProbe:
             self._codes.pop(thread.process, None)
             self._recent.pop(_team_of(thread), None)
 
-    def _classify(self, thread: TrackedThread, samples: AddressSamples, gpu_share: float) -> tuple[list[bool], Mix]:
-        """Whether each sample waited, and their mix."""
+    def _classify(self, thread: TrackedThread, samples: AddressSamples, gpu_share: float) -> tuple[NativeSamples, Mix]:
         if thread.process not in self._codes:
             self._codes[thread.process] = CodeCache(thread.process.reader.memory)
         codes = self._codes[thread.process].at(samples.addresses, _MOST_ADDRESSES // len(self._codes))
@@ -91,7 +89,8 @@ class PerfProbe:
         if recent.total() > _RECENT_SAMPLES:
             recent -= Counter({kind: (count + 1) // 2 for kind, count in recent.items()})
         recent += mix
-        return waiting, mix
+        times = [nanoseconds / 1e9 for nanoseconds in samples.nanoseconds]
+        return NativeSamples(times, [code.native for code in codes], waiting), mix
 
 
 def _polls_gpu(library: str) -> bool:

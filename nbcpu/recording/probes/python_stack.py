@@ -1,156 +1,181 @@
-"""Read a thread's Python stack from outside its process. Runs in the sampler.
+"""Read the stacks of a CPython process from outside, while it runs. Runs in the sampler.
 
-A thread inside would need the GIL, and so would never see the lines that hold it. The layouts are
-CPython's own and change with each version, so they are used only after `reads_own_stack` has proved them.
+A thread inside would need the GIL, and so would never see the lines that hold it. Nothing is stopped, so a stack can
+change while it is read. Each frame is checked against its code, and a stack that does not fit is read again.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
-import queue
+import re
 import struct
-import sys
-import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from nbcpu.recording.events import Cell, StackSample, Target
-from nbcpu.recording.interpreter import Interpreter, thread_state
-from nbcpu.recording.probes.code_objects import CodeObjects
-from nbcpu.recording.probes.native_stack import NativeStack
-from nbcpu.system import System
-from nbcpu.system.process import Memory, ReadMemory
+from nbcpu.recording.events import Frame, Frames, shortened
+from nbcpu.recording.probes.code_objects import TORN, Code, Objects
+from nbcpu.recording.probes.layouts import GIL_BYTES, NEXT_THREAD, Layout, layout_of
+from nbcpu.system.process import Memory, ReadMemory, RefusedError
+
+_LIBRARY = re.compile(r"(lib)?python")
+_NAMES = "_PyRuntime", "Py_Version", "Py_NewRef", "PyCode_Type", "_Py_NoneStruct", "PyUnicode_Type", "PyDict_Type"
+_UNTAGGED = ~3  # from 3.14 on, a frame keeps flags in the lowest bits of an object's address
+_PAGE = 4096
+_TRIES = 3
+_LAP, _DEEPEST = range(256), 200_000  # frames: between two checks for a circle, and that are read at most
+_MOST_THREADS, _MOST_KNOWN = 20_000, 5000
+_CHECK_EVERY = 64  # walks; code is seldom replaced by other code at the same address, and a check takes a read a frame
+_PLAIN, _SKIPPED, _RESUMABLE, _PROCESS, _CELL = range(5)  # kinds of frame; a walk ends at the last two
+_GIL = struct.Struct("Qi")  # its last holder, and whether it is locked
 
 
-class _Layout(NamedTuple):
-    to_frame: tuple[int, ...]  # offsets to follow from the thread's state to its innermost frame
-    frame: struct.Struct
-    code_first: bool  # whether the code comes before the caller in a frame; the instruction is last
+class ThreadState(NamedTuple):
+    address: int
+    ident: int
+    native_id: int  # 0 in Python 3.10
 
 
-_LAYOUTS = {
-    (3, 10): _Layout((24,), struct.Struct("24xQQ56xi"), False),
-    (3, 11): _Layout((56, 8), struct.Struct("32xQ8xQQ"), True),
-    (3, 12): _Layout((56, 0), struct.Struct("QQ40xQ"), True),
-    **dict.fromkeys([(3, 13), (3, 14), (3, 15)], _Layout((72,), struct.Struct("QQ40xQ"), True)),
-}
-_UNTAGGED = ~3  # from 3.14 on, a frame keeps flags in the lowest bits of its code's address
-_C_FRAME_AT = {(3, 10): 48, (3, 11): 56, (3, 12): 56}
-_TORN = (OSError, OverflowError, ValueError, struct.error)  # what reading a stack that changes can raise
-_PAGE_BYTES, _WORD = 4096, struct.Struct("Q")
-_CHECK_INNERMOST_EVERY = 8  # samples; its code is seldom replaced, and a check takes two reads
-_DEEPEST = 5000  # also ends a walk that a changing stack has sent in circles
+def find_python(memory: Memory) -> dict[str, int] | None:
+    """The addresses of what a `Python` needs, if the process has one mapped."""
+    for mapping in [*memory.code[:1], *(each for each in memory.code if _LIBRARY.match(each.name))]:
+        if "_PyRuntime" in (symbols := memory.exported(mapping, _NAMES)):
+            return symbols
+    return None
 
 
-class StackReader:
-    """Of the thread that runs the cell. Its process must run the same Python as this one."""
+class Python:
+    """Creating it raises RefusedError for a version that is not known. All else raises one of `TORN`."""
 
-    def __init__(self, memory: Memory, read: ReadMemory, interpreter: Interpreter, cell: Cell) -> None:
-        self._layout, self._read = _LAYOUTS[sys.version_info[:2]], read
-        self._state, self._cell_names = interpreter.thread_state, cell.code_names
-        self._gil_flag, self._gil_held = interpreter.gil_flag, struct.pack("I", interpreter.gil_held)
-        self._native, self._codes = NativeStack(memory, read), CodeObjects(read)
+    def __init__(
+        self, read: ReadMemory, symbols: dict[str, int], is_cell: Callable[[Frame], bool], codes: dict[object, Code]
+    ) -> None:
+        self.read, self.symbols, self._is_cell = read, symbols, is_cell
+        self.layout = layout = _layout(read, symbols)
+        self.objects = Objects(read, layout, symbols["PyCode_Type"], codes)
+        word, runtime = self.objects.word, symbols["_PyRuntime"]
+        interpreter = word(runtime + layout.main_interpreter)
+        self._first_thread, self._collecting = interpreter + layout.first_thread, interpreter + layout.collecting
+        gil = runtime + layout.gil if layout.minor < 12 else word(interpreter + layout.gil)
+        if not (gil and self.newest_thread()):
+            raise ValueError("it has not started yet")
+        self.gil = range(gil, gil + GIL_BYTES + layout.extra // 2)  # a thread that waits for it sleeps on one of these
+        self._state = struct.Struct(f"{layout.frame}xQ{layout.ident - layout.frame - 8}xQ")
+        self._frame, self._in_c_frame = layout.frame_fields, {11: 8, 12: 0}.get(layout.minor)
+        self._known: dict[tuple[int, int], tuple[Frame | None, int]] = {}  # by code and instruction
+        self._resumers: dict[int, int] = {}
         self._walks = 0
-        self._codes.word(self._state)  # raises OSError where the memory opens, but cannot be read
-        self.sample()  # the first is the expensive one, as it reads every frame's code
 
-    def sample(self) -> StackSample | None:
-        """None if the cell is not on the stack, or if the stack changed while it was read."""
-        try:
-            if (stack := self._walk()) or not self._codes.known:
-                return stack
-            self._codes.known.clear()  # the cell's code may now be where other code was
-            return self._walk()
-        except _TORN:
+    def newest_thread(self) -> int:
+        return self.objects.word(self._first_thread)
+
+    def threads(self) -> Iterator[ThreadState]:
+        """The newest first. One that has not begun may still have the ids of the thread that started it."""
+        address, layout = self.newest_thread(), self.layout
+        fields = struct.Struct(f"{NEXT_THREAD}xQ{layout.ident - NEXT_THREAD - 8}xQQ")
+        for _ in range(_MOST_THREADS):
+            if not address:
+                return
+            following, ident, native_id = fields.unpack(self.read(fields.size, address))
+            yield ThreadState(address, ident, native_id if layout.minor > 10 else 0)
+            address = following
+
+    def holds_gil(self, thread: ThreadState) -> bool:
+        """With no GIL, whether it may run Python."""
+        if self.layout.extra:
+            return self.read(1, thread.address + self.layout.attached) == b"\1"
+        return _GIL.unpack(self.read(_GIL.size, self.gil.start + 8)) == (thread.address, 1)
+
+    def is_collecting(self) -> bool:
+        return self.read(1, self._collecting) == b"\1"
+
+    def stack(self, thread: ThreadState, from_cell: bool) -> Frames | None:
+        """None once that state is gone. It begins where a worker process does, and `from_cell`, at the cell."""
+        for _ in range(_TRIES - 1):
+            try:
+                return self._walk(thread, from_cell)
+            except TORN:
+                continue
+        return self._walk(thread, from_cell)
+
+    def raw_frames(self, thread: ThreadState) -> Iterator[tuple[int, int, int]]:
+        """The innermost frames' addresses, code and instructions, unchecked. It is slower than `stack`."""
+        address, size, is_old = self._innermost(thread), self._frame.size, self.layout.minor == 10
+        for _ in _LAP:
+            if address:
+                first, second, instruction = self._frame.unpack(self.read(size, address))
+                yield address, second if is_old else first & _UNTAGGED, instruction
+                address = first if is_old else second
+
+    def c_stack_top(self, thread: ThreadState) -> int:
+        """An address in the interpreter's innermost frame on the C stack."""
+        if self.layout.minor < 13:
+            return self.objects.word(thread.address + (48 if self.layout.minor == 10 else self.layout.frame))
+        return next((at for at, code, _ in self.raw_frames(thread) if code == self.symbols["_Py_NoneStruct"]), 0)
+
+    def _innermost(self, thread: ThreadState) -> int | None:
+        address, ident = self._state.unpack(self.read(self._state.size, thread.address))
+        if ident != thread.ident:
             return None
+        return int(address if self._in_c_frame is None else self.objects.word(address + self._in_c_frame))
 
-    def library(self) -> str | None:
-        """An estimate of whose code the thread is running, for where perf is denied."""
-        with contextlib.suppress(*_TORN):
-            if len({next(self._frames(), None) for _ in range(4)}) > 1:
-                return "python"
-            offset = _C_FRAME_AT.get(sys.version_info[:2])
-            top = self._codes.word(self._state + offset) if offset else self._entry_frame()
-            return self._native.library_below(top, self._is_without_gil())
-        return None
-
-    def _walk(self) -> StackSample | None:
+    def _walk(self, thread: ThreadState, from_cell: bool) -> Frames | None:
         """This runs with cold caches at each sample, so it passes through as little code as it can."""
-        without_gil, codes, (cell_file, cell_function) = self._is_without_gil(), self._codes, self._cell_names
-        innermost, awaits_loader = None, False
-        for address, instruction, _ in self._frames():
-            code = codes.known.get(address) or codes.read(address)
-            if code.function == cell_function and code.file == cell_file:
-                file, function, line = codes.frame(address, instruction)
-                if function != cell_function or file != cell_file or not line:
-                    return None
-                return StackSample(line, innermost, awaits_loader, without_gil)
-            if innermost is None and code.file and code.function != "<interpreter trampoline>":
-                self._walks += 1
-                known = code.frames.get(instruction) if self._walks % _CHECK_INNERMOST_EVERY else None
-                innermost = known or codes.frame(address, instruction)
-            awaits_loader |= code.is_loader_wait
-        return None
+        self._walks += 1
+        known, read, fields = self._known if self._walks % _CHECK_EVERY else {}, self.read, self._frame
+        code_at, last, unpack = int(self.layout.minor == 10), _PAGE - fields.size, fields.unpack_from
+        frames: list[Frame] = []
+        pages, laps, page, page_at = dict[int, bytes](), set[int](), b"", 0
+        if (address := self._innermost(thread)) is None:
+            return None
+        while address and len(frames) < _DEEPEST:
+            if address in laps:
+                raise ValueError("the frames form a circle")
+            laps.add(address)
+            for _ in _LAP:
+                offset = address % _PAGE
+                if address - offset != page_at:  # most callers are on the same page
+                    page_at = address - offset
+                    page = pages.get(page_at) or pages.setdefault(page_at, read(_PAGE, page_at))
+                values = unpack(page, offset) if offset <= last else unpack(read(fields.size, address))
+                key, caller = (values[code_at], values[2]), values[1 - code_at]
+                frame, kind = known.get(key) or self._learn(key)
+                if kind == _RESUMABLE:
+                    caller = self._resumer(address, caller)
+                elif kind == _CELL:  # IPython compiles statement by statement, and the next may get the same addresses
+                    frame, kind = self._learn(key)
+                if frame:
+                    frames.append(frame)
+                if not (address := 0 if kind == _PROCESS or (kind == _CELL and from_cell) else caller):
+                    break
+        return shortened(frames[::-1])
 
-    def _is_without_gil(self) -> bool:
-        return self._gil_flag is not None and self._read(4, self._gil_flag) != self._gil_held
+    def _resumer(self, generator: int, caller: int) -> int:
+        """A generator that has yielded since it was found has no caller. Reading again would miss the quick ones."""
+        if caller:
+            self._resumers[generator] = caller
+        elif generator not in self._resumers:
+            raise ValueError("the generator has yielded")
+        return self._resumers[generator]
 
-    def _entry_frame(self) -> int:
-        """The innermost frame with no code, which the interpreter keeps on the C stack."""
-        codes = self._codes
-        return next((at for code, _, at in self._frames() if not (codes.known.get(code) or codes.read(code)).file), 0)
-
-    def _frames(self) -> Iterator[tuple[int, int, int]]:
-        """Each frame's code, instruction and address, innermost first. Callers mostly lie below, on the same page."""
-        (to_frame, frame, code_first), read, address = self._layout, self._read, self._state
-        for offset in to_frame:
-            (address,) = _WORD.unpack(read(8, address + offset))
-        page, page_at, highest, depth = b"", 0, 0, 0
-        while address and depth < _DEEPEST:
-            if not page_at <= address <= highest:
-                page_at, highest = address & -_PAGE_BYTES, address
-                page = read(address - page_at + frame.size, page_at)
-            first, second, instruction = frame.unpack_from(page, address - page_at)
-            yield first & _UNTAGGED if code_first else second, instruction, address
-            address, depth = second if code_first else first, depth + 1
+    def _learn(self, key: tuple[int, int]) -> tuple[Frame | None, int]:
+        if len(self._known) + len(self._resumers) > _MOST_KNOWN:
+            self._known.clear()
+            self._resumers.clear()
+        code, frame, is_resumable = key[0] & _UNTAGGED, None, False
+        if code not in (0, self.symbols["_Py_NoneStruct"]):  # it has just returned, or marks a call from C
+            frame, is_resumable = self.objects.frame(code, key[1])
+        kind = _SKIPPED if not frame else _CELL if self._is_cell(frame) else _PROCESS if frame.begins_worker else _PLAIN
+        self._known[key] = frame, _RESUMABLE if is_resumable and kind == _PLAIN else kind
+        return self._known[key]
 
 
-@contextlib.contextmanager
-def open_stack(system: System, target: Target, interpreter: Interpreter | None) -> Iterator[StackReader | None]:
-    """None where there is no cell, or its stack cannot be read from outside."""
-    with contextlib.ExitStack() as files:
-        reader, memory = None, system.memory(target.pid)
-        if memory and interpreter and target.cell and reads_own_stack(system):
-            with contextlib.suppress(OSError):
-                reader = StackReader(memory, files.enter_context(memory.opened()), interpreter, target.cell)
-        yield reader
-
-
-@functools.cache
-def reads_own_stack(system: System) -> bool:
-    """Try the layout on a thread of this process that is parked at a known line."""
-    if sys.version_info[:2] not in _LAYOUTS or not (memory := system.memory(os.getpid())):
-        return False
-    places: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
-    done = threading.Event()
-
-    def parked() -> None:
-        places.put((thread_state(), sys._getframe().f_lineno + 1))
-        done.wait()
-
-    threading.Thread(target=parked, daemon=True).start()
-    state, line = places.get()
-    try:
-        with contextlib.suppress(OSError), memory.opened() as read:
-            reader = StackReader(memory, read, Interpreter(state), Cell(parked.__code__.co_filename, "", "parked"))
-            for _ in range(50):  # until it has come to rest
-                stack = reader.sample()
-                if stack and stack.innermost and (stack.line, stack.innermost.function) == (line, "wait"):
-                    return True
-                time.sleep(0.002)
-    finally:
-        done.set()
-    return False
+def _layout(read: ReadMemory, symbols: dict[str, int]) -> Layout:
+    minor = (
+        read(4, symbols["Py_Version"])[2:3] if "Py_Version" in symbols else bytes([10 if "Py_NewRef" in symbols else 9])
+    )
+    if not minor:
+        raise ValueError("it has ended")
+    with contextlib.suppress(KeyError):
+        if layout := layout_of(minor[0], read, symbols["_PyRuntime"]):
+            return layout
+    raise RefusedError("it is not CPython 3.10 to 3.15")

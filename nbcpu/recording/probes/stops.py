@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from nbcpu.recording.events import Event, Limit, Limited, Span, Target, Usage, clock
+from nbcpu.recording.events import Event, Limit, Limited, NativeSamples, Span, Target, Usage, clock
 from nbcpu.recording.probes.addresses import Code, CodeCache
 from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
 from nbcpu.recording.probes.placement import spans_from_steps
@@ -40,6 +40,7 @@ class _Pool:
         self.workers: list[TrackedThread] = []
         self.places: list[tuple[float, Place]] = []  # in this window, with their times
         self.verdicts: list[tuple[float, bool]] = []  # of the window just closed: when, and whether it waited
+        self.natives: NativeSamples | None = None  # of that window too
         self.spin_share: float | None = None  # of user time, in the last window that had samples
         self.closed_until = 0.0
         self._codes = CodeCache(process.reader.memory)
@@ -54,6 +55,8 @@ class _Pool:
         waited = any(self._waited) or any(code.waiting for code in codes)
         self._waited.extend(code.waiting for code in codes)
         judged = [(at, _waits(code, waited), place) for code, (at, place) in zip(codes, places, strict=True)]
+        times, waiting = [at for at, _, _ in judged], [waits for _, waits, _ in judged]
+        self.natives = NativeSamples(times, [code.native for code in codes], waiting)
         user = [(at, waits) for at, waits, place in judged if not place.in_system_call]
         # A pool that waits by sched_yield may be found nowhere else.
         self.verdicts = user or [(at, True) for (at, _), code in zip(places, codes, strict=True) if code.waiting]
@@ -107,7 +110,7 @@ class StopProbe:
 
     def close_window(self) -> None:
         for pool in self._pools.values():
-            pool.verdicts = []
+            pool.verdicts, pool.natives = [], None
             if pool.places:
                 pool.close_window()
 
@@ -120,7 +123,8 @@ class StopProbe:
         pool = self._pools[thread.process, thread.runtime]
         spin_s = (pool.spin_share or 0.0) * (thread.window_s - thread.system_s)
         spans = _place_spin(spans_from_steps(thread.steps, spin_s, thread.system_s), pool.verdicts)
-        return Usage(thread.key, spans, True, thread.wait_s, page_faults=thread.page_faults, switches=thread.switches)
+        counts = thread.page_faults, thread.switches
+        return Usage(thread.key, spans, True, thread.wait_s, 0.0, *counts, natives=pool.natives)
 
     def forget(self, thread: TrackedThread) -> None:
         self._stopper.forget(thread.tid)

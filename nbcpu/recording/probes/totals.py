@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nbcpu.recording.events import Totals
+from nbcpu.recording.events import PeakMemory, Totals
+from nbcpu.recording.probes.counters import TrackedProcess
 from nbcpu.recording.probes.tree import Tree
 from nbcpu.system import System
 
@@ -15,6 +16,22 @@ class TotalsProbe:
         self._throttling, self._io = system.throttling(root), self._read_io()
         self._peak_pages = {pid: process.reader.status.resident_pages or 0 for pid, process in tree.processes.items()}
         self._grown_pages: int | None = None
+        # A process's own peak is of its whole life, so it counts only once it has risen.
+        self._earlier = {process: (process.reader.memory_use() or (0, 0))[1] for process in tree.processes.values()}
+        self._peaks: dict[TrackedProcess, int] = {}
+
+    def read_peaks(self) -> PeakMemory:
+        """At the end of each window."""
+        before, self._peaks = self._peaks, {}
+        for process in self._tree.processes.values():
+            peak = before.get(process, 0)
+            may_have_grown = process.active and (
+                not process.reader.memory or any(thread.page_faults for thread in process.threads.values())
+            )
+            if (may_have_grown or not peak) and (use := process.reader.memory_use()):
+                peak = max(peak, use[0], use[1] if use[1] > self._earlier.get(process, 0) else 0)
+            self._peaks[process] = peak
+        return PeakMemory({each.pid: peak for each, peak in self._peaks.items() if peak > before.get(each, 0)})
 
     def note_memory(self) -> None:
         """At the end of each window: by how much has each process passed its earlier peak?"""

@@ -29,7 +29,7 @@ class Tree:
         self.processes |= {reader.pid: TrackedProcess(reader) for reader in self.finder.find_new(self.processes)}
         for process in self.processes.values():
             if process.has_run():
-                self._list_threads(process, now)
+                self.list_threads(process, now)
 
     def adopt(self, roots: Collection[int]) -> None:
         """Follow more processes, which were running before. They count from now."""
@@ -62,7 +62,7 @@ class Tree:
                 threads = process.reader.status.threads
                 process.ended = not process.reader.read_status()
                 if process.reader.status.threads != threads or depth is Depth.ALL:
-                    self._list_threads(process, clock())
+                    self.list_threads(process, clock())
         since = self.read_at
         self.read(depth)
         for process in self.processes.values():
@@ -70,7 +70,7 @@ class Tree:
                 for thread in process.threads.values():
                     thread.ended = thread.ended or self.read_at
             elif process.clock_s - process.charged_s > NOISE_S:  # perhaps a thread that is not known yet
-                for thread in self._list_threads(process, self.read_at):
+                for thread in self.list_threads(process, self.read_at):
                     process.charged_s += thread.read(since, self.read_at, Depth.WINDOW)
 
     def next_window(self) -> None:
@@ -84,7 +84,7 @@ class Tree:
             for thread in process.threads.values():
                 thread.reader.close()
 
-    def _list_threads(self, process: TrackedProcess, now: float) -> list[TrackedThread]:
+    def list_threads(self, process: TrackedProcess, now: float) -> list[TrackedThread]:
         """Returns the new ones."""
         tids = process.reader.thread_ids(process.threads)
         for tid in process.threads.keys() - set(tids):
@@ -92,6 +92,7 @@ class Tree:
         born = [TrackedThread(next(self._keys), process, tid, now) for tid in tids if tid not in process.threads]
         for thread in born:
             process.threads[thread.tid] = thread
-            if self.hidden.isdisjoint((process.pid, thread.tid)):
+            thread.is_hidden = not self.hidden.isdisjoint((process.pid, thread.tid))
+            if not thread.is_hidden:
                 self._on_birth(thread)
         return born

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 from nbcpu.model.threads import is_pool
 from nbcpu.recording.events import UNLISTED, Event, Limit, Limited, Slept, Span, Started, Target, Usage, Window, clock
-from nbcpu.recording.probes.counters import Depth, TrackedThread
+from nbcpu.recording.probes.counters import Depth, TrackedProcess, TrackedThread
 from nbcpu.recording.probes.exited import ExitedThreadAccounting
 from nbcpu.recording.probes.gpu import GpuProbe, our_share
 from nbcpu.recording.probes.identity import IdentityProbe
@@ -17,6 +17,7 @@ from nbcpu.recording.probes.neighbours import NeighbourProbe
 from nbcpu.recording.probes.perf import PerfProbe
 from nbcpu.recording.probes.sleep import SleepProbe
 from nbcpu.recording.probes.spin_estimate import SpinEstimator
+from nbcpu.recording.probes.stacks import StackProbe
 from nbcpu.recording.probes.stops import StopProbe
 from nbcpu.recording.probes.totals import TotalsProbe
 from nbcpu.recording.probes.tree import Tree
@@ -44,6 +45,7 @@ class Workload:
         self._identity = IdentityProbe(emit)
         self._estimator, self._load, self._sleep = SpinEstimator(), LoadProbe(system), SleepProbe()
         self._gpus: GpuProbe | None = None
+        self.stacks = StackProbe(system, target, self._list_threads, emit)
         self._neighbours = NeighbourProbe(system, target.machine.allowed, emit)
 
     def begin(self) -> float:
@@ -56,6 +58,7 @@ class Workload:
         self._gpus = GpuProbe(self.target, self._emit) if self._identity.uses_gpu else None
         self._totals = TotalsProbe(self._system, self.target.pid, tree)
         self._load.read()
+        self._update_stacks()
         tree.set_baseline()
         self._choose_workers()
         if self._perf:
@@ -68,6 +71,15 @@ class Workload:
     def cpu_time(self) -> float:
         """A cheap running total, to compare within one window. It falls when a process ends."""
         return sum(process.reader.cpu_time() or 0.0 for process in self._tree.processes.values())
+
+    def thread_of(self, tid: int) -> TrackedThread | None:
+        """Of the recorded process. Where its threads cannot be told apart, the one that stands for them."""
+        if not (process := self._tree.processes.get(self.target.pid)):
+            return None
+        if tid not in process.threads:
+            self._list_threads(process)
+        is_one = process.reader.hides_threads or tid == self.target.tid
+        return process.threads.get(tid) or (next(iter(process.threads.values()), None) if is_one else None)
 
     def count_threads(self) -> int:
         return sum(len(process.threads) for process in self._tree.processes.values())
@@ -115,12 +127,14 @@ class Workload:
         gpus = self._gpus.read(start, end, tree.processes) if self._gpus else []
         window = Window(start, end, self._usages(start, end, last, busy_s, our_share(gpus)), busy_s, perf_times)
         self._report_threads()
+        self._emit(self._totals.read_peaks())
         self._emit(window)
         self._emit(Slept(end - start, self._sleep.read(tree.threads())))
         for used in gpus:
             self._emit(used)
         self._neighbours.read(window, tree.processes.keys() | tree.hidden, last)
         self._totals.note_memory()
+        self._update_stacks()
         tree.next_window()
         self._choose_workers()
         return window
@@ -155,6 +169,7 @@ class Workload:
         return not all(process.reader.status.zombie for process in self._tree.processes.values())
 
     def close(self) -> None:
+        self.stacks.close()
         self._tree.close()
         if self._perf:
             self._perf.rings.close()
@@ -184,6 +199,17 @@ class Workload:
         self._tree.discover()
         self._identity.identify_new()
         self._choose_workers()
+        self._update_stacks()
+
+    def _list_threads(self, process: TrackedProcess) -> None:
+        if self._tree.list_threads(process, clock()):
+            self._identity.identify_new()
+
+    def _update_stacks(self) -> None:
+        tree = self._tree
+        self.stacks.update(
+            each for each in tree.processes.values() if each.reader.memory and each.pid not in tree.hidden
+        )
 
     def _choose_workers(self) -> None:
         if self._stops:

@@ -11,23 +11,22 @@ import threading
 
 from nbcpu.model.profile import Profile
 from nbcpu.recording.builder.builder import Builder
-from nbcpu.recording.events import Event, Frame, StackSample, clock
+from nbcpu.recording.events import Event, clock
 from nbcpu.recording.messages import (
     Cancel,
     Channel,
     Follow,
-    LineSeen,
     Peek,
     Peeked,
     Ready,
     Recorded,
     Report,
+    StacksSeen,
     Start,
     Stop,
     Stopped,
     Suspended,
 )
-from nbcpu.recording.probes.python_stack import open_stack
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler.session import Session
 from nbcpu.recording.sampler.snapshots import Drawer, Snapshots
@@ -43,13 +42,12 @@ def record(channel: Channel, start: Start) -> None:
     system, builder = current_system(start.source), Builder()
     with (
         system.prompt_wakeups(),
-        open_stack(system, start.target, start.interpreter) as stack,
         contextlib.closing(Workload(system, start.target, [*start.hidden, os.getpid()], builder.add)) as workload,
     ):
-        session = Session(workload, stack, builder.add)
+        session = Session(workload, builder.add)
         snapshots = Snapshots(builder, session, start.target.interval_s)
         if start.delayed_until is None:
-            channel.send(Ready(reads_stack=stack is not None))
+            channel.send(Ready(reads_stack=workload.stacks.reads(start.target.tid)))
         while not isinstance(message := channel.receive(max(session.wake_at - clock(), 0.0)), Stop):
             if message is None:
                 pass
@@ -58,12 +56,11 @@ def record(channel: Channel, start: Start) -> None:
             elif isinstance(message, Peek):
                 _answer(channel, message, snapshots, drawer)
             elif isinstance(message, Suspended):
-                session.suspended_at = StackSample(message.line)
+                session.suspended_at = message.line
             elif isinstance(message, Follow):
                 workload.adopt(message.pids)
-            elif isinstance(message, LineSeen):
-                frame = Frame(message.innermost_file, message.innermost_function, message.innermost_line)
-                session.add_stack(StackSample(message.line, frame if frame.file else None, message.awaits_loader))
+            elif isinstance(message, StacksSeen):
+                session.add_stacks(message.changed, message.names)
             session.advance()
         session.end_cell()
         if start.delayed_until is None:  # nobody asked for a delayed recording, so nobody waits for its tail

@@ -90,15 +90,15 @@ class Budget:
 class SamplingBudget:
     """The samples' budget. Time is cut into steps, and a sample falls anywhere in its step with equal chance."""
 
-    def __init__(self, allowance: Allowance, started: float, interval_s: float, chance: random.Random) -> None:
-        self._allowance, self._started, self._interval_s, self._random = allowance, started, interval_s, chance.random
+    def __init__(self, started: float, interval_s: float, chance: random.Random) -> None:
+        self._started, self._interval_s, self._random = started, interval_s, chance.random
 
-    def plan(self, now: float, cost_s: float, load: Load) -> list[float]:
+    def plan(self, allowance: Allowance, now: float, cost_s: float, load: Load) -> list[float]:
         """The next times after `now` for samples of that cost, latest first.
 
         Several are planned at once because the workload cools the caches, which makes any code at a wake-up expensive.
         """
-        gap_s = min(cost_s / _share(self._allowance, self._interval_s, load), _longest(self._allowance, cost_s))
+        gap_s = min(cost_s / _share(allowance, self._interval_s, load), _longest(allowance, cost_s))
         age_s, times = now - self._started, list[float]()
         while not times or (times[-1] < now + _PLAN_AHEAD_S and len(times) < _MOST_PLANNED):
             step_s = self._interval_s / (_FINE_STEPS if load is Load.SPINNING else 1)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from nbcpu.recording.events import LONGEST_TAIL_S, CellEnded, Event, LibrarySeen, Sampled, StackSample, clock
-from nbcpu.recording.probes.python_stack import StackReader
+from nbcpu.recording.events import LONGEST_TAIL_S, CellEnded, Event, LibrarySeen, ThreadSample, clock
+from nbcpu.recording.probes.cell_stack import with_cell
+from nbcpu.recording.probes.inside import InsideStacks
 from nbcpu.recording.probes.workload import Workload
 from nbcpu.recording.sampler import budget
 from nbcpu.recording.sampler.budget import Allowance, Budget, Load, SamplingBudget
@@ -24,22 +26,25 @@ _ONE_BUSY_CORE = 0.05, 1.3  # only the diagnosis of such a load needs to know th
 class Session:
     """Its user sleeps until `wake_at` and calls `advance`, over and over; then `end_cell`, and perhaps `watch_tail`."""
 
-    def __init__(self, workload: Workload, stack: StackReader | None, emit: Callable[[Event], None]) -> None:
-        self._workload, self._stack, self._emit = workload, stack, emit
-        self.suspended_at: StackSample | None = None
+    def __init__(self, workload: Workload, emit: Callable[[Event], None]) -> None:
+        self._workload, self._stacks, self._emit = workload, workload.stacks, emit
+        self._inside = InsideStacks(workload.thread_of, workload.target.tid)
+        self.suspended_at = 0  # the line of the cell's last `await`
         self._cpus, interval_s = len(workload.target.machine.allowed), workload.target.interval_s
         self._load, self._cores = Load.SPARE, 0.0  # of the last window
         self._crowded = True  # until a window shows otherwise
         self._checked = 0.0, 0.0  # when, and the workload's CPU time by then
         self.wake_at = self._ended = started = workload.begin()
-        self._samples: list[tuple[float, StackSample | None]] = []  # passed on in one go, which is cheaper
+        self._samples: list[tuple[float, list[ThreadSample], int]] = []  # passed on in one go, which is cheaper
+        cell_thread = workload.thread_of(workload.target.tid) if workload.target.tid else None
+        self._cell_key = cell_thread.key if cell_thread else None
 
         def budget_of(allowance: Allowance) -> Budget:
             return Budget(allowance, started, interval_s)
 
-        allowance = budget.STACKS if stack else budget.COUNTERS_ALONE
-        self._sampling = SamplingBudget(allowance, started, interval_s, random.Random())
-        self._planned = self._sampling.plan(started, 0.0, self._load)[-_TRIAL_SAMPLES:]
+        self._choose_allowance()
+        self._sampling = SamplingBudget(started, interval_s, random.Random())
+        self._planned = self._sampling.plan(self._allowance, started, 0.0, self._load)[-_TRIAL_SAMPLES:]
         self._taken = self._samples_s = 0.0  # recent samples, and what they cost
         longest_s = min(budget.WINDOWS.longest_s, workload.longest_window_s)
         self._window_budget = budget_of(budget.WINDOWS._replace(longest_s=longest_s))
@@ -54,10 +59,10 @@ class Session:
         now, planned = clock(), self._planned
         if now >= planned[-1]:
             if self._workload.has_stops and now >= self._stop_budget.due:
-                self._run(self._stop_budget, self._stop_workers, now)
-            if self._stack is None:
+                self.run(self._stop_budget, self._stop_workers, now)
+            self._samples.append((now, self._stacks.sample(), self.suspended_at))
+            if self._allowance is budget.COUNTERS_ALONE:
                 self._workload.poll()
-            self._samples.append((now, (self._stack and self._stack.sample()) or self.suspended_at))
             self._taken += 1
             while planned and planned[-1] <= now:
                 planned.pop()
@@ -65,12 +70,12 @@ class Session:
                 self._plan_samples(now)
         for job_budget, job in self._jobs:
             if now >= job_budget.due:
-                self._run(job_budget, job, now)
+                self.run(job_budget, job, now)
         self.wake_at = min(self._planned[-1], self._window_budget.due + _WINDOW_DELAY_S)
 
-    def add_stack(self, stack: StackSample) -> None:
-        """One that was sampled elsewhere, just now."""
-        self._samples.append((clock(), stack))
+    def add_stacks(self, changed: Mapping[str, Sequence[Any]], names: Mapping[str, str]) -> None:
+        """Those that a thread in the kernel sampled, just now."""
+        self._samples.append((clock(), self._inside.add(changed, names), self.suspended_at))
 
     def end_cell(self) -> None:
         self._emit_samples()
@@ -87,7 +92,8 @@ class Session:
             self._workload.close_window()
             step_s = min(2 * step_s, longest_s)
 
-    def _run(self, job_budget: Budget, job: Callable[[], None], now: float) -> None:
+    def run(self, job_budget: Budget, job: Callable[[], None], now: float) -> None:
+        """Its cost is charged to its own budget, and not to the samples'."""
         before_s = time.thread_time()
         job()
         cost_s = time.thread_time() - before_s
@@ -99,7 +105,8 @@ class Session:
         self._samples_s += self._spent_s - before_s
         # Hundreds of sleeping threads make windows expensive, and the sampler must not be what shows in `top`.
         sparing = self._cores < 1 and self._workload.count_threads() > _MANY_THREADS
-        self._planned = self._sampling.plan(now, self._samples_s / self._taken, Load.FULL if sparing else self._load)
+        load = Load.FULL if sparing else self._load
+        self._planned = self._sampling.plan(self._allowance, now, self._samples_s / self._taken, load)
         self._samples_s, self._taken = _FADE * self._samples_s, _FADE * self._taken
         if self._load is Load.FULL:
             self._check_still_full(now)
@@ -111,12 +118,16 @@ class Session:
             for job_budget, _ in self._jobs:
                 job_budget.reset()
 
+    def _choose_allowance(self) -> None:
+        self._allowance = budget.STACKS if self._stacks.has_threads else budget.COUNTERS_ALONE
+
     def _choose_jobs(self) -> None:
+        self._choose_allowance()
         workload, (least, most) = self._workload, _ONE_BUSY_CORE
         self._jobs = [(self._birth_budget, workload.look_for_births)]
-        if self._stack and workload.needs_polls:
+        if self._stacks.has_threads and workload.needs_polls:
             self._jobs.append((self._poll_budget, workload.poll))
-        if self._stack and workload.source != "perf" and least < self._cores < most:
+        if self._stacks.has_threads and workload.source != "perf" and least < self._cores < most:
             self._jobs.append((self._library_budget, self._guess_library))
         self._jobs.append((self._window_budget, self._close_window))
 
@@ -124,13 +135,13 @@ class Session:
         self._workload.stop_workers(crowded=self._crowded)
 
     def _guess_library(self) -> None:
-        if self._stack and (library := self._stack.library()):
+        if library := self._stacks.library():
             self._emit(LibrarySeen(library))
 
     def _emit_samples(self) -> None:
         samples, self._samples = self._samples, []
-        for at, stack in samples:
-            self._emit(Sampled(at, stack))
+        for at, threads, awaits_at in samples:
+            self._emit(with_cell(at, threads, self._workload.target.cell, self._cell_key, awaits_at))
 
     def _close_window(self) -> None:
         self._emit_samples()

@@ -45,9 +45,9 @@ class Snapshots:
         detailed = always_detailed or now >= self._detailed.due or age_s > 2 * self._detailed_age_s
 
         def job() -> None:
-            show(self._builder.snapshot(), detailed)
+            show(self._builder.snapshot(brief=not detailed), detailed)
 
-        self._session._run(self._detailed if detailed else self._brief, job, now)
+        self._session.run(self._detailed if detailed else self._brief, job, now)
         if detailed:
             self._detailed_age_s = age_s
             self._brief.due = self._detailed.due if always_detailed else now + _BRIEF.shortest_s

@@ -48,7 +48,7 @@ def watch(
     system, machine, builder = current_system(), describe_machine(pid), Builder()
     target = Target(pid, dataclasses.replace(machine, allowed=cpus or machine.allowed), interval_s, kind, title)
     with contextlib.closing(Workload(system, target, [os.getpid()], builder.add)) as workload:
-        session = Session(workload, None, builder.add)
+        session = Session(workload, builder.add)
         snapshots = Snapshots(builder, session, interval_s)
         if launch:
             launch()

@@ -9,17 +9,18 @@ import functools
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from nbcpu.system.linux import procfs
+from nbcpu.system.linux import elf, procfs, symbols, yama
 from nbcpu.system.linux.syscalls import ARCHITECTURE, syscall
-from nbcpu.system.process import Mapping, Memory, ReadMemory
+from nbcpu.system.process import Mapping, Memory, ReadMemory, RefusedError
 
 _COMMON_CODE = re.compile(r"(libc|libpthread|libstdc\+\+|libc\+\+|libgcc_s|libm|ld)[-.]|\[|$")
 # glibc keeps a thread's descriptor at the top of its stack. From the robust-list head in that descriptor,
 # its start routine is under 1 KB up, and the outermost stack frames a few KB down.
 _DESCRIPTOR_BYTES, _OUTER_FRAMES_BYTES = 1440, 16_384
 _FUTEX_WAIT_PRIVATE, _INNER_FRAMES_BYTES = 128, 1024
+_COMPARED_BYTES = 256
 _SLEEPING_CALLS = {  # by their numbers; any other counts as input or output
     "x86_64": {202: "lock", 35: "sleep", 230: "sleep", 34: "sleep", 61: "child", 247: "child"},
     "aarch64": {98: "lock", 101: "sleep", 115: "sleep", 260: "child", 95: "child"},
@@ -51,6 +52,7 @@ class AddressSpace(Memory):
         self._starts: list[int] = []
         self._code_size: list[bytes] = []
         self._descriptor: int | None = None
+        self._files: dict[Mapping, tuple[str, int, object]] = {}
 
     def refresh(self) -> None:
         self._code_size = self._read_code_size()
@@ -97,8 +99,42 @@ class AddressSpace(Memory):
             finally:
                 self._descriptor = None
 
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[ReadMemory]:
+        path = f"/proc/{self.pid}/mem"
+        try:
+            file = open(path, "rb", buffering=0)  # noqa: SIM115
+        except PermissionError:
+            error = yama.refusal() or RefusedError("its memory is closed to this user")
+            raise RefusedError(f"{error}; to allow it, {error.remedy}" if error.remedy else str(error)) from None
+        if not procfs.ProcFile.spare_descriptors:
+            file.close()
+            yield lambda size, address: _read_at(path, address, size)
+            return
+        procfs.ProcFile.spare_descriptors -= 1
+        try:
+            yield functools.partial(os.pread, file.fileno())
+        finally:
+            file.close()
+            procfs.ProcFile.spare_descriptors += 1
+
+    def exported(self, mapping: Mapping, names: Collection[str]) -> dict[str, int]:
+        path, base, _ = self._file_of(mapping)
+        found = elf.symbols(path, "Py", elf.EXPORTED), elf.symbols(path, "_Py", elf.EXPORTED)
+        return {name: base + each[name] for each in found for name in names if name in each}
+
+    def function_at(self, mapping: Mapping, address: int) -> str | None:
+        path, base, version = self._file_of(mapping)
+        return symbols.table_of(path, version).function_at(address - base)
+
+    def descriptor_of(self, tid: int) -> int | None:
+        head, size = ctypes.c_size_t(), ctypes.c_size_t()
+        with contextlib.suppress(OSError):
+            syscall("get_robust_list", tid, ctypes.addressof(head), ctypes.addressof(size))
+        return head.value or None
+
     def starting_library(self, tid: int) -> str | None:
-        descriptor = _descriptor_of(tid)
+        descriptor = self.descriptor_of(tid)
         words = self._words(descriptor, _DESCRIPTOR_BYTES) if descriptor else ()
         routine = next(filter(None, map(self.code_at, filter(None, words))), None)
         if routine is None or not self.is_common_code(routine):
@@ -107,7 +143,7 @@ class AddressSpace(Memory):
         return next((code.path for _, _, code in self.outer_frames(tid) if not self.is_common_code(code)), None)
 
     def outer_frames(self, tid: int) -> Iterator[tuple[int, int, Mapping]]:
-        if descriptor := _descriptor_of(tid):
+        if descriptor := self.descriptor_of(tid):
             bottom = descriptor - _OUTER_FRAMES_BYTES
             words = self._words(bottom, _OUTER_FRAMES_BYTES)
             for index in reversed(range(len(words))):
@@ -126,6 +162,20 @@ class AddressSpace(Memory):
             words += self._words(int(fields[7], 16), _INNER_FRAMES_BYTES)
         return "timed-lock" if cause == "lock" and has_timeout else cause, list(filter(None, map(self.code_at, words)))
 
+    def _file_of(self, mapping: Mapping) -> tuple[str, int, object]:
+        """The path of the file that has this code, if any still has; the base of its addresses; and its version."""
+        if mapping not in self._files:
+            self._files[mapping], middle = ("", 0, None), (mapping.end - mapping.start) // 2
+            code = self.read(mapping.start + middle, _COMPARED_BYTES)
+            # An upgrade replaces the file, and a container has its own.
+            for path in (mapping.path, f"/proc/{self.pid}/root{mapping.path}") if mapping.path[:1] == "/" else ():
+                is_same = not code or code == _read_at(path, mapping.offset + middle, _COMPARED_BYTES)
+                if is_same and (address := elf.address_of_code(path, mapping.offset)) is not None:
+                    with contextlib.suppress(OSError):
+                        self._files[mapping] = path, mapping.start - address, os.stat(path).st_mtime_ns
+                        break
+        return self._files[mapping]
+
     def _words(self, address: int, size: int) -> tuple[int, ...]:
         data = self.read(address, size)
         return struct.unpack_from(f"{len(data) // 8}Q", data)
@@ -139,10 +189,3 @@ def _read_at(path: str, position: int, size: int) -> bytes:
     with contextlib.suppress(OSError, OverflowError), open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), size, position)
     return b""
-
-
-def _descriptor_of(tid: int) -> int | None:
-    head, size = ctypes.c_size_t(), ctypes.c_size_t()
-    with contextlib.suppress(OSError):
-        syscall("get_robust_list", tid, ctypes.addressof(head), ctypes.addressof(size))
-    return head.value or None

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Collection
 
 from nbcpu.system.linux import procfs
 from nbcpu.system.linux.memory import AddressSpace
 from nbcpu.system.linux.procfs import TICK_S, ProcFile
-from nbcpu.system.process import ProcessFinder, ProcessReader, ProcessStatus, RunTimes, ThreadInfo, ThreadReader
+from nbcpu.system.process import (
+    RUNNING,
+    ProcessFinder,
+    ProcessReader,
+    ProcessStatus,
+    RunTimes,
+    ThreadInfo,
+    ThreadReader,
+)
 
 
 class ProcThread(ThreadReader):
@@ -18,6 +27,7 @@ class ProcThread(ThreadReader):
         self._tid = tid
         self._stat = ProcFile(f"/proc/{pid}/task/{tid}/stat")
         self._schedstat = ProcFile(f"/proc/{pid}/task/{tid}/schedstat") if has_schedstat else None
+        self._syscall = ProcFile(f"/proc/{pid}/task/{tid}/syscall")
 
     def run_times(self, often: bool) -> RunTimes | None:
         if self._schedstat:
@@ -31,8 +41,15 @@ class ProcThread(ThreadReader):
         user_s, sys_s = stat.user_ticks * TICK_S, stat.sys_ticks * TICK_S
         return ThreadInfo(self._tid, user_s, sys_s, stat.name, stat.state == "R", stat.cpu, None, stat.page_faults)
 
+    def waits_on(self, often: bool) -> int | None:
+        text = self._syscall.read(often)
+        if not text:  # gVisor has no such file
+            return super().waits_on(often)
+        return RUNNING if text == b"running\n" else int(text.split(None, 2)[1], 16)
+
     def close(self) -> None:
         self._stat.close()
+        self._syscall.close()
         if self._schedstat:
             self._schedstat.close()
 
@@ -77,6 +94,10 @@ class ProcProcess(ProcessReader):
 
     def libraries(self) -> list[str]:
         return [mapping.path for mapping in self.memory.code]
+
+    def memory_use(self) -> tuple[int, int] | None:
+        sizes = dict(re.findall(rb"\nVm(RSS|HWM):\s*(\d+)", procfs.read(f"/proc/{self.pid}/status") or b""))
+        return (1024 * int(sizes[b"RSS"]), 1024 * int(sizes.get(b"HWM", 0))) if b"RSS" in sizes else None
 
     def io(self) -> tuple[int, int] | None:
         counters = procfs.parse_counters(procfs.read(f"/proc/{self.pid}/io"))

@@ -36,6 +36,8 @@ def libc() -> ctypes.CDLL:
     library.mmap.restype = ctypes.c_ssize_t
     library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     library.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.wmemchr.restype = ctypes.c_void_p
+    library.wmemchr.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t]
     return library
 
 

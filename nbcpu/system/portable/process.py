@@ -75,6 +75,12 @@ class PsutilProcess(ProcessReader):
             return [mapping.path for mapping in self._process.memory_maps()]
         return []
 
+    def memory_use(self) -> tuple[int, int] | None:
+        with contextlib.suppress(*UNREADABLE):
+            sizes = self._process.memory_info()
+            return sizes.rss, getattr(sizes, "peak_wset", 0)  # only Windows keeps that
+        return None
+
     def _read_threads(self, user_s: float, sys_s: float) -> None:
         if not self.hides_threads:
             try:

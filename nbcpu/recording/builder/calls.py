@@ -1,0 +1,199 @@
+"""Share each thread's exact CPU time among the stacks that were sampled in it. Runs in any process.
+
+Only the samples that found the thread running get any. In a window that has none, the last one that did gets it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from nbcpu.model.call_tree import CallTree
+from nbcpu.model.threads import is_pool
+from nbcpu.recording.builder.natives import Natives, in_order
+from nbcpu.recording.builder.paths import Path, Paths
+from nbcpu.recording.builder.pool_calls import PoolCalls
+from nbcpu.recording.builder.stints import Stint, Stints, weights_of
+from nbcpu.recording.builder.tree_rows import TreeRows
+from nbcpu.recording.events import UNLISTED, Activity, Native, Sampled, Started, ThreadSeen, Usage, Window
+
+_BEFORE_FIRST_S = 0.05  # of a thread's CPU time before its first sample, this much is taken to have been like it
+_MUCH_SYSTEM = 0.25  # a smaller share of system time stays with the native function that perf saw
+_NO_PYTHON = Path(())
+
+
+@dataclass
+class _Thread:
+    lanes: dict[int, Stints] = field(default_factory=dict)  # several only where one row stands for many threads
+    last_running: Stint | None = None
+    last: Stint | None = None
+    owed_s: float = 0.0  # CPU time that waits for a sample to go to
+
+    @property
+    def is_held_up(self) -> bool:
+        """Its samples come from inside, and may be waiting for the GIL."""
+        return any(lane.activity is Activity.UNKNOWN for lane in self.lanes.values())
+
+
+class Calls:
+    def __init__(self, started: Started, seen: Callable[[int], ThreadSeen]) -> None:
+        self._started = self._sampled_at = started.at
+        self._seen, self._paths, self._natives = seen, Paths(started.target), Natives()
+        self._rows = TreeRows(2 * started.target.interval_s)
+        self._pools = PoolCalls(self._natives, self._charge)
+        self._threads: dict[int, _Thread] = {}
+        self.has_stacks = False
+        self.gil_wait_s: dict[int, float] = {}  # by key, for the threads whose waits could be told apart
+        self.gc_s = self.placed_s = 0.0  # the second is all the CPU time that has a Python stack
+        self.native_s = self.named_s = 0.0  # of that: what is known to be in native code, and what has a name
+
+    def add_sample(self, sampled: Sampled) -> None:
+        since, self._sampled_at = self._sampled_at, sampled.at
+        for key, frames, activity, lane in sampled.threads:
+            thread = self._threads.get(key) or self._threads.setdefault(key, _Thread())
+            stints = thread.lanes.get(lane) or thread.lanes.setdefault(lane, Stints(since))
+            stints.add(since, sampled.at, self._paths.of(frames), activity)
+
+    def add_window(self, window: Window) -> None:
+        self._rows.make_room(window.end - self._started, len(self._threads))
+        usages = {usage.key: usage for usage in window.usages}
+        callers: dict[int, list[list[Stint]]] = defaultdict(list)  # by process, each thread's
+        unlisted_s = sum(usages.pop(UNLISTED).amounts) if UNLISTED in usages else 0.0
+        for key, thread in list(self._threads.items()):
+            seen = self._seen(key)
+            if stints := self._take(thread, seen.ended or window.end, seen.ended is not None):
+                callers[seen.pid].append(stints)
+            # A native thread that only calls Python at times is otherwise one of its pool's workers.
+            if stints or not is_pool(seen.owner) or thread.is_held_up:
+                usage = usages.pop(key, None)
+                if seen.ended is not None:  # its counters went with it
+                    running_s = sum(stint.weight for stint in stints if stint.activity.is_running)
+                    missing_s = min(max(running_s - sum(usage.amounts if usage else ()), 0.0), unlisted_s)
+                    thread.owed_s, unlisted_s = thread.owed_s + missing_s, unlisted_s - missing_s
+                self._place(key, thread, stints, usage, window.end)
+            if seen.ended is not None:
+                self._settle(key, self._threads.pop(key))
+        pools: dict[tuple[int, str], list[Usage]] = defaultdict(list)
+        for key, usage in usages.items():
+            seen = self._seen(key)
+            if is_pool(seen.owner) and seen.pid in callers:
+                pools[seen.pid, seen.runtime or seen.owner].append(usage)
+            else:
+                self._place_natives(usage)
+        for pool, workers in pools.items():
+            self._pools.add(pool, workers, callers[pool[0]])
+
+    def end(self, at: float) -> None:
+        for key, thread in self._threads.items():
+            self._place(key, thread, self._take(thread, at, last=True), None, at)
+            self._settle(key, thread)
+        self._pools.end()
+
+    def drop(self, key: int) -> None:
+        self.gil_wait_s.pop(key, None)
+        self._rows.drop(key)
+
+    def tree(self, indexes: Mapping[int, int]) -> CallTree | None:
+        return self._rows.snapshot(indexes)
+
+    def _take(self, thread: _Thread, end: float, last: bool) -> list[Stint]:
+        stints = [stint for lane in thread.lanes.values() for stint in lane.take(end, last=last)]
+        return sorted(stints, key=lambda stint: stint.end) if len(thread.lanes) > 1 else stints
+
+    def _place(self, key: int, thread: _Thread, stints: list[Stint], usage: Usage | None, end: float) -> None:
+        work_s, spin_s, system_s = usage.amounts if usage else (0.0, 0.0, 0.0)
+        if thread.last is None and usage:
+            seen_s = end - min(lane.first_at for lane in thread.lanes.values()) + _BEFORE_FIRST_S
+            part = min(seen_s / (work_s + spin_s + system_s or 1.0), 1.0) if len(thread.lanes) == 1 else 1.0
+            work_s, spin_s, system_s = work_s * part, spin_s * part, system_s * part
+        natives = self._natives_of(stints, usage)
+        self._add_wall(key, stints, natives)
+        thread.last = stints[-1] if stints else thread.last
+        running = [stint for stint in stints if stint.weight and stint.activity.is_running]
+        if not running:
+            if thread.is_held_up or not thread.last_running:
+                thread.owed_s += work_s + spin_s + system_s
+                return
+            running = [thread.last_running._replace(end=end)]
+        thread.last_running, owed_s, thread.owed_s = running[-1], thread.owed_s, 0.0
+        if running[0].activity is Activity.UNKNOWN:
+            self._charge(key, running[0], None, owed_s, False)
+            weights, owed_s = weights_of(running, usage.spans if usage else (), spin=False), 0.0
+        else:
+            weights = [stint.weight for stint in running]
+        if natives and system_s > _MUCH_SYSTEM * work_s:
+            self._share(key, running, weights, {}, system_s, spin=False)
+            system_s = 0.0
+        self._share(key, running, weights, natives, work_s + system_s + owed_s, spin=False)
+        if spin_s and usage:
+            running = [stint for stint in running if stint.activity is Activity.NATIVE] or running
+            waits = in_order([usage.natives], waiting=True, with_interpreter=False)
+            natives = {each: self._natives.at(waits, each.end, key, is_long=True, is_native=True) for each in running}
+            self._share(key, running, weights_of(running, usage.spans, spin=True), natives, spin_s, spin=True)
+
+    def _natives_of(self, stints: list[Stint], usage: Usage | None) -> dict[Stint, Native | None]:
+        if not (usage and usage.natives):
+            return {}
+        timed = [in_order([usage.natives], waiting=False, with_interpreter=each) for each in (True, False)]
+        sampled, found = [stint for stint in stints if stint.weight], {}
+        places = [(stint.path.calls[-1], stint.activity) for stint in sampled]
+        for index, stint in enumerate(sampled):
+            if stint.activity.is_running and not stint.path.is_service:
+                around, is_native = places[max(index - 1, 0) : index + 2], stint.activity is Activity.NATIVE
+                is_long = around.count(places[index]) == len(around) > 1
+                found[stint] = self._natives.at(
+                    timed[is_native], stint.end, places[index], is_long=is_long, is_native=is_native
+                )
+        return found
+
+    def _add_wall(self, key: int, stints: list[Stint], natives: dict[Stint, Native | None]) -> None:
+        for (path, activity, native), alike in itertools.groupby(
+            stints, lambda stint: (stint.path, stint.activity, natives.get(stint))
+        ):
+            run, awaits_gil = list(alike), activity is Activity.AWAITS_GIL
+            start, end = run[0].start - self._started, run[-1].end - self._started
+            if activity is not Activity.UNKNOWN and not path.is_service:
+                self.gil_wait_s[key] = self.gil_wait_s.get(key, 0.0) + (end - start) * awaits_gil
+            if activity.is_running or not path.is_service:
+                samples = sum(stint.weight > 0 for stint in run)
+                self.has_stacks = True
+                self._rows.add_wall(key, path, native, start, end, samples, awaits_gil)
+
+    def _share(
+        self,
+        key: int,
+        stints: list[Stint],
+        weights: list[float],
+        natives: dict[Stint, Native | None],
+        seconds: float,
+        *,
+        spin: bool,
+    ) -> None:
+        each = seconds / sum(weights)
+        for stint, weight in zip(stints, weights, strict=True):
+            self._charge(key, stint, natives.get(stint), weight * each, spin)
+
+    def _charge(self, key: int, stint: Stint, native: Native | None, seconds: float, spin: bool) -> None:
+        if seconds > 0:
+            gc = stint.activity is Activity.COLLECTING and not spin
+            self._rows.add_cpu(key, stint.path, native, stint.end - self._started, seconds, spin=spin, gc=gc)
+            self.gc_s += seconds * gc
+            self.placed_s += seconds * bool(stint.path.calls)
+            self.native_s += seconds * bool(native or stint.activity is Activity.NATIVE)
+            self.named_s += seconds * bool(native and native.function)
+
+    def _settle(self, key: int, thread: _Thread) -> None:
+        """It was never caught running, so its CPU time is little."""
+        if last := thread.last_running or thread.last:
+            self._charge(key, last, None, thread.owed_s, False)
+        thread.owed_s = 0.0
+
+    def _place_natives(self, usage: Usage) -> None:
+        """Of a thread with no Python above it, as in another program."""
+        if usage.natives:
+            each_s = sum(usage.amounts[:2]) / max(len(usage.natives.times), 1)
+            for at, native, waits in zip(*usage.natives, strict=True):
+                if native:
+                    self._charge(usage.key, Stint(at, at, _NO_PYTHON, Activity.NATIVE), native, each_s, waits)

@@ -1,0 +1,101 @@
+"""Turn sampled frames into the stacks that a profile shows: named, and without scaffolding. Runs in any process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sysconfig
+from dataclasses import dataclass
+
+from nbcpu.model.call_tree import CELL, Call, Code, Stack, is_cell_file
+from nbcpu.recording.events import OUR_FOLDER, Frame, Frames, Target
+
+_STANDARD = re.compile(r"^<frozen |[\\/]lib(64)?[\\/]python3\.?\d+t?(\.zip)?[\\/](?!(site|dist)-packages)")
+_OWN_STANDARD = sysconfig.get_path("stdlib") + os.sep  # Windows has no version in the path
+_INSTALLED = re.compile(r"[\\/]((site|dist)-packages|torchinductor_\w+|[^\\/]+\.egg)[\\/]")
+_KERNEL = re.compile(r"[\\/](ipykernel|IPython|debugpy|google[\\/]colab)[\\/]|ipykernel_launcher\.py$")
+_TYPED = "<string>", "<stdin>"  # by the user, unless a library generated it
+_STARTERS = "_bootstrap", "_bootstrap_inner", "run_closure", "_run_module_as_main", "_run_code"
+_MOST_KEPT = 4096
+
+
+@dataclass(eq=False, slots=True)
+class Path:
+    """One stack. It is compared by identity, which is quick."""
+
+    calls: Stack
+    is_service: bool = False  # the kernel's own work, with none of the user's code in it
+    in_standard_library: bool = False  # its innermost call is: a thread that sleeps there waits for no native pool
+
+
+class Paths:
+    def __init__(self, target: Target) -> None:
+        self._cell = target.cell
+        self._cell_file = target.cell.filename if target.cell and target.kind == "cell" else None
+        self._paths: dict[Frames, Path | None] = {}
+        self._calls: dict[Frame, Call] = {}
+
+    def of(self, frames: Frames) -> Path | None:
+        """None if there is nothing to show."""
+        try:
+            return self._paths[frames]
+        except KeyError:
+            if len(self._paths) + len(self._calls) > 2 * _MOST_KEPT:
+                self._paths, self._calls = {}, {}
+            return self._paths.setdefault(frames, self._path(frames))
+
+    def _path(self, frames: Frames) -> Path | None:
+        was_ours = False
+        if frames and not (self._cell and self._cell.runs_in(frames[0])):
+            frames, was_ours = _without_scaffolding(frames)
+        calls = [self._calls.get(frame) or self._calls.setdefault(frame, self._call(frame)) for frame in frames]
+        if frames and frames[0].file in _TYPED:
+            calls[0] = self._call(frames[0], is_outermost=True)
+        ours = next((index for index, frame in enumerate(frames) if index and frame.file.startswith(OUR_FOLDER)), 0)
+        if ours and not any(call.code.is_users for call in calls[ours:]):  # as a block begins or ends
+            calls = calls[:ours]
+        has_users = any(call.code.is_users for call in calls)
+        if not calls or (was_ours and not has_users):
+            return None
+        first = next((frame.file for frame in frames if not _is_standard(frame.file)), "")
+        return Path(tuple(calls), not has_users and bool(_KERNEL.search(first)), _is_standard(frames[-1].file))
+
+    def _call(self, frame: Frame, is_outermost: bool = False) -> Call:
+        file, name, line, first_line = frame
+        if file == self._cell_file or is_cell_file(file):
+            is_top = frame.is_top_level
+            return Call(Code(CELL if is_top else name, CELL, 1 if is_top else first_line, None, True, file), line)
+        is_users = is_outermost or not ("__" in name or frame.is_top_level) if file in _TYPED else _is_users(file)
+        return Call(Code(name, file or None, first_line or None, None, is_users), line)
+
+
+def _without_scaffolding(frames: Frames) -> tuple[Frames, bool]:
+    """Also returns whether nbcpu's own code was on the stack."""
+    for index, frame in enumerate(frames):
+        if frame.is_top_level and is_cell_file(frame.file):  # of a kernel that is watched from outside
+            return frames[index:], False
+    if ours := [index for index, frame in enumerate(frames) if frame.file.startswith(OUR_FOLDER)]:
+        return frames[ours[-1] + 1 :], True
+    while frames[1:] and _is_starter(frames[0], frames[1]):
+        frames = frames[1:]
+    return frames, False
+
+
+def _is_starter(frame: Frame, callee: Frame) -> bool:
+    if frame.file == "<string>":  # the command with which `multiprocessing` starts a process
+        return "multiprocessing" in callee.file and callee.name in ("spawn_main", "main")
+    return frame.name in _STARTERS and not frame.begins_worker and not _is_users(frame.file)
+
+
+@functools.lru_cache(maxsize=_MOST_KEPT)
+def _is_standard(file: str) -> bool:
+    return bool(_STANDARD.search(file)) or (file.startswith(_OWN_STANDARD) and not _INSTALLED.search(file))
+
+
+@functools.lru_cache(maxsize=_MOST_KEPT)
+def _is_users(file: str) -> bool:
+    if file[:1] in "<" or file.startswith(OUR_FOLDER) or _is_standard(file) or _INSTALLED.search(file):
+        return False
+    folder, name = os.path.split(file)
+    return "." in name or not os.path.exists(os.path.join(folder, "python3"))  # else a command that pip installed

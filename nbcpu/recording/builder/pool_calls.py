@@ -1,0 +1,128 @@
+"""Charge a pool's workers to Python calls: work to the call that ran, and spin to the one that woke them.
+
+Runs in any process. A caller is mostly in a native call without the GIL. Where that is too little to explain the work,
+it holds the GIL, or sleeps until the pool has finished.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nbcpu.model.call_tree import Call
+from nbcpu.recording.builder.natives import Natives, in_order
+from nbcpu.recording.builder.paths import Path
+from nbcpu.recording.builder.stints import Stint, weights_of
+from nbcpu.recording.events import Activity, Native, Usage
+
+_CONSULTED = 4  # workers: they all do much the same at one time
+_UNSAMPLED_S = 0.03  # a worker's work that the samples of a window may simply have missed
+_MOST_PIECES, _MOST_OWED, _MOST_KEPT = 64, 2000, 4096
+
+Charge = Callable[[int, Stint, Native | None, float, bool], None]  # takes a key, and whether the seconds are spin
+Share = tuple[Stint, Native | None, float]
+
+
+@dataclass
+class _Pool:
+    waker: Stint | None = None
+    owed: deque[tuple[int, Stint, Native | None, float, bool]] = field(default_factory=deque)  # until one is seen
+
+
+class PoolCalls:
+    def __init__(self, natives: Natives, charge: Charge) -> None:
+        self._natives, self._charge = natives, charge
+        self._pools: dict[tuple[int, str], _Pool] = {}
+        self._awake: Counter[Call] = Counter()  # samples in which a call ran without the GIL, less those asleep
+
+    def add(self, name: tuple[int, str], workers: list[Usage], threads: list[list[Stint]]) -> None:
+        """`threads` has the stints of each Python thread of the pool's process, the main one first."""
+        if len(self._pools) > _MOST_KEPT or len(self._awake) > _MOST_KEPT:
+            self.end()
+        pool, stints = self._pools.setdefault(name, _Pool()), self._unhindered(threads)
+        busiest = sorted(workers, key=lambda usage: -sum(usage.amounts))[:_CONSULTED]
+        spans, everything = [span for usage in busiest for span in usage.spans], threads[0]
+        callers = self._callers(stints, max(usage.amounts[0] for usage in workers))
+        weights = weights_of(callers, spans, spin=False)
+        callers, weights = [each for each, w in zip(callers, weights, strict=True) if w], list(filter(None, weights))
+        if callers and not pool.waker:
+            self._pay(pool, callers[0])
+        for spin in (False, True):
+            seconds = {
+                usage.key: usage.amounts[1] if spin else usage.amounts[0] + usage.amounts[2] for usage in workers
+            }
+            if not any(seconds.values()):
+                continue
+            timed = in_order([usage.natives for usage in busiest], waiting=spin, with_interpreter=False)
+            moments = everything if spin or not callers else callers
+            its_weights = weights if moments is callers else weights_of(everything, spans, spin=spin)
+            ends, shares = [caller.end for caller in callers], []
+            for index, (moment, weight) in enumerate(zip(moments, its_weights, strict=True)):
+                if weight:
+                    before = bisect.bisect_right(ends, moment.end)
+                    waker = callers[before - 1] if before else pool.waker or moment
+                    caller = moment if moments is callers else waker
+                    is_long = spin or all(each.path is moment.path for each in moments[max(index - 1, 0) : index + 2])
+                    place = name[1], spin or caller.path.calls[-1]
+                    native = self._natives.at(timed, moment.end, place, is_long=is_long, is_native=True)
+                    shares.append((Stint(moment.start, moment.end, caller.path, Activity.NATIVE), native, weight))
+            self._deal(pool, seconds, shares, spin)
+        pool.waker = callers[-1] if callers else pool.waker
+        if len(pool.owed) > _MOST_OWED:
+            self._pay(pool, None)
+
+    def end(self) -> None:
+        for pool in self._pools.values():
+            self._pay(pool, None)
+        self._pools.clear()
+        self._awake.clear()
+
+    def _unhindered(self, threads: list[list[Stint]]) -> list[Stint]:
+        """Those in which a thread may have been using a pool, in order."""
+        stints = [
+            stint
+            for stints in threads
+            for stint in stints
+            if not (stint.path.is_service or stint.path.in_standard_library or stint.activity is Activity.AWAITS_GIL)
+        ]
+        for stint in stints:
+            if stint.weight and stint.activity in (Activity.NATIVE, Activity.ASLEEP):
+                self._awake[stint.path.calls[-1]] += 1 if stint.activity is Activity.NATIVE else -1
+        return sorted(stints, key=lambda stint: stint.end) if len(threads) > 1 else stints
+
+    def _callers(self, stints: list[Stint], work_s: float) -> list[Stint]:
+        """A call that mostly sleeps, such as `time.sleep`, runs for a moment as it begins and ends."""
+        wakers = [
+            stint
+            for stint in stints
+            if stint.weight
+            if stint.activity is Activity.UNKNOWN
+            or (stint.activity is Activity.NATIVE and self._awake[stint.path.calls[-1]] >= 0)
+        ]
+        return stints if work_s > 2 * sum(stint.weight for stint in wakers) + _UNSAMPLED_S else wakers
+
+    def _deal(self, pool: _Pool, seconds: dict[int, float], shares: list[Share], spin: bool) -> None:
+        """Each worker takes its seconds from the shares in a few pieces. All with all would be too many rows."""
+        pieces = min(max(_MOST_PIECES // len(seconds), 1), len(shares))
+        scale = sum(seconds.values()) / sum(weight for _, _, weight in shares)
+        left, index = shares[0][2] * scale, 0
+        for key, due_s in [(key, each_s / pieces) for key, each_s in seconds.items()] * pieces:
+            while due_s > 1e-12:
+                taken_s = min(due_s, left) if index + 1 < len(shares) else due_s
+                entry = key, *shares[index][:2], taken_s, spin
+                self._charge(*entry) if pool.waker else pool.owed.append(entry)
+                due_s, left = due_s - taken_s, left - taken_s
+                if left <= 0 and index + 1 < len(shares):
+                    index += 1
+                    left = shares[index][2] * scale
+
+    def _pay(self, pool: _Pool, waker: Stint | None) -> None:
+        """With no waker, only the outermost call is known."""
+        pool.waker, roots = waker, dict[Call, Path]()
+        while pool.owed:
+            key, stint, native, seconds, spin = pool.owed.popleft()
+            root = Call(stint.path.calls[0].code)
+            path = waker.path if waker else roots.setdefault(root, Path((root,)))
+            self._charge(key, stint._replace(path=path), native, seconds, spin)

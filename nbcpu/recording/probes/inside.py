@@ -1,0 +1,34 @@
+"""Take in the stacks that a thread in the kernel has sampled. Runs in the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nbcpu.recording.events import Activity, Frame, ThreadSample
+from nbcpu.recording.probes.counters import TrackedThread
+
+_WAITS = "threading.py", "selectors.py", "queue.py", "thread.py", "connection.py"  # a thread that stays there sleeps
+
+
+class InsideStacks:
+    """`thread_of` finds the row of a thread by its id. On macOS, one row stands for them all."""
+
+    def __init__(self, thread_of: Callable[[int], TrackedThread | None], cell_tid: int | None) -> None:
+        self._thread_of, self._cell_tid = thread_of, cell_tid
+        self._last: dict[int, ThreadSample] = {}
+
+    def add(self, changed: Mapping[str, Sequence[Any]], names: Mapping[str, str]) -> list[ThreadSample]:
+        """See `messages.StacksSeen`."""
+        for tid, sample in self._last.items():
+            if sample.frames[-1].file.endswith(_WAITS) or "ipykernel/" in sample.frames[-1].file:
+                self._last[tid] = sample._replace(activity=Activity.ASLEEP) if sample.lane else sample
+        for text, frames in changed.items():
+            if thread := self._thread_of(tid := int(text)):
+                lane = 0 if tid in (thread.tid, self._cell_tid) else tid
+                self._last[tid] = ThreadSample(thread.key, tuple(map(Frame._make, frames)), Activity.UNKNOWN, lane)
+                if thread.tid == tid and text in names:
+                    thread.python_name = names[text]
+        samples = list(self._last.values())
+        self._last = {tid: sample for tid, sample in self._last.items() if sample.frames}
+        return samples

@@ -1,0 +1,260 @@
+"""Sample the stack of every Python thread of a workload, and what each is doing. Runs in the sampler.
+
+A thread that has not run has the stack that it had, so one read of its counters is enough. Threads that have slept
+for a while are only looked at in turns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from nbcpu.recording.events import Activity, Event, Frame, Limit, Limited, Target, ThreadSample, clock
+from nbcpu.recording.probes.code_objects import TORN, Code
+from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
+from nbcpu.recording.probes.native_stack import NativeStack
+from nbcpu.recording.probes.python_stack import Python, ThreadState, find_python
+from nbcpu.recording.probes.thread_names import thread_name
+from nbcpu.system import System
+from nbcpu.system.process import RUNNING, UNKNOWN_WAIT, Memory, RefusedError, RunTimes
+
+_QUIET_S = 0.5  # asleep for this long, a thread is looked at only in turns
+_TEAMMATES = 8  # more of those are looked at for each that has woken, since pools wake together
+_RETRY_S = 0.004, 5.0  # the gap between tries at a process grows with its age, between these
+_WATCH_BIRTHS_S = 1.0  # a process that has started a thread is watched that long for more, at every sample
+_PTHREAD_BYTES = 2048
+
+
+class _Process:
+    def __init__(self, tracked: TrackedProcess, now: float) -> None:
+        self.tracked, self.found_at, self.next_try = tracked, now, now
+        self.memory: Memory | None = None  # as last searched for a Python
+        self.python: Python | None = None
+        self.native: NativeStack | None = None
+        self.files = contextlib.ExitStack()
+        self.refusal: str | None = None
+        self.listed: object = None  # what its threads were, when their states were last listed
+        self.threads: dict[TrackedThread, _Thread] = {}
+        self.watched_until = 0.0
+
+
+class _Thread:
+    def __init__(self, process: _Process, tracked: TrackedThread, state: ThreadState, from_cell: bool) -> None:
+        self.process, self.tracked, self.state, self.from_cell = process, tracked, state, from_cell
+        self.last = ThreadSample(tracked.key, (), Activity.NATIVE)
+        self.times: RunTimes | None = None  # when it was last found asleep
+        self.read_at = -math.inf
+        self.is_main, self.is_gone = tracked.owner == "main" or from_cell, False
+        self.name_tries = 0 if self.is_main else 3
+
+
+class StackProbe:
+    """`list_threads` brings the tracked threads of a process up to date."""
+
+    def __init__(
+        self,
+        system: System,
+        target: Target,
+        list_threads: Callable[[TrackedProcess], None],
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._system, self._target, self._list_threads, self._emit = system, target, list_threads, emit
+        self._processes: dict[TrackedProcess, _Process] = {}
+        self._codes: dict[object, Code] = {}
+        self._awake: list[_Thread] = []
+        self._quiet: deque[_Thread] = deque()
+        self._unsettled: list[_Process] = []  # young ones, which are tried or listed again at each sample
+        self._samples: list[ThreadSample] = []
+        self._began = self._tells_waits = False
+        self._turn = 0
+
+    @property
+    def has_threads(self) -> bool:
+        return bool(self._awake)
+
+    def reads(self, tid: int | None) -> bool:
+        return any(thread.tracked.tid == tid and thread.last.frames for thread in (*self._awake, *self._quiet))
+
+    def update(self, processes: Iterable[TrackedProcess]) -> None:
+        """Call it when threads or processes may have come or gone, and at the end of each window."""
+        now = clock()
+        self._processes |= {each: _Process(each, now) for each in processes if each not in self._processes}
+        for process in list(self._processes.values()):
+            if process.tracked.ended:
+                self._close(self._processes.pop(process.tracked))
+            elif process.tracked.active or not process.listed:
+                self._settle(process, now)
+        self._unsettled = [each for each in self._processes.values() if now < each.watched_until]
+        threads = [thread for thread in (*self._awake, *self._quiet) if not thread.is_gone]
+        if not self._began:  # the baseline, and the expensive first reading of every frame's code
+            for thread in threads:
+                self._read(thread, now if thread.is_main else -math.inf)
+            self._samples = [thread.last for thread in threads if not thread.is_main]
+        self._began = True
+        awake = {each for each in threads if each.is_main or max(each.read_at, each.tracked.ran_at) > now - _QUIET_S}
+        self._awake = [thread for thread in threads if thread in awake]
+        self._quiet = deque(thread for thread in threads if thread not in awake)
+
+    def sample(self) -> list[ThreadSample]:
+        """A thread that is not among them is as it was."""
+        now = clock()
+        for process in self._unsettled:
+            self._settle(process, now)
+        for thread in self._awake:
+            self._read(thread, now)
+        quiet, turns = self._quiet, 1
+        for _ in range(len(quiet)):
+            if self._read(thread := quiet.popleft(), now):
+                self._awake.append(thread)
+                turns += _TEAMMATES
+            else:
+                quiet.append(thread)
+            if not (turns := turns - 1):
+                break
+        samples, self._samples = self._samples, []
+        return samples
+
+    def library(self) -> str | None:
+        """An estimate of whose code the cell's thread is running, for where perf is denied."""
+        for thread in self._awake:
+            if thread.tracked.tid == self._target.tid and thread.process.native and not thread.is_gone:
+                with contextlib.suppress(*TORN):
+                    return thread.process.native.library(thread.state)
+        return None
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            self._close(process)
+
+    def _read(self, thread: _Thread, now: float) -> bool:
+        """Returns whether it has run. One that has woken but still waits for a CPU has not."""
+        python, reader, last = thread.process.python, thread.tracked.reader, thread.last
+        if thread.is_gone or not python:
+            return False
+        if not last.activity.is_running:
+            times, thread.times = thread.times, reader.run_times(thread.is_main or now - thread.read_at < _QUIET_S)
+            if times == thread.times:
+                self._samples.append(last)
+                return False
+        else:
+            thread.times = None
+        waits_on, thread.read_at = reader.waits_on(now > 0), now
+        try:
+            frames = python.stack(thread.state, thread.from_cell)
+            if waits_on != RUNNING:
+                activity = Activity.AWAITS_GIL if waits_on in python.gil else Activity.ASLEEP
+                activity = (
+                    Activity.BLOCKED if activity is Activity.ASLEEP and python.holds_gil(thread.state) else activity
+                )
+            elif python.holds_gil(thread.state):
+                activity = Activity.COLLECTING if python.is_collecting() else Activity.PYTHON
+            else:
+                activity = Activity.NATIVE
+        except TORN:
+            thread.process.listed = thread.times = None  # perhaps it has ended, or its process has called exec
+            if waits_on is not None:
+                return True
+            frames = None
+        if frames is None or waits_on is None:
+            self._forget(thread)
+            return False
+        if waits_on == UNKNOWN_WAIT and not self._tells_waits:
+            self._tells_waits = True
+            self._emit(Limited(Limit.NO_GIL_WAITS))
+        if thread.name_tries and len(frames) > 2:
+            name = thread_name(python, thread.state) if frames[0].name == "_bootstrap" else None
+            thread.tracked.python_name, thread.name_tries = name, 0 if name else thread.name_tries - 1
+        thread.last = ThreadSample(last.key, frames, activity)
+        self._samples.append(thread.last)
+        return True
+
+    def _settle(self, process: _Process, now: float) -> None:
+        """Find its Python and its threads' states, unless they are known."""
+        if not process.python and now >= process.next_try:
+            age_s = now - process.found_at
+            process.next_try = now + min(max(age_s / 4, _RETRY_S[0]), _RETRY_S[1])
+            self._open(process, age_s)
+        if python := process.python:
+            try:
+                newest, tracked = python.newest_thread(), process.tracked
+                if process.listed != (newest, *tracked.threads):
+                    self._list_states(process, python, newest, now)
+            except TORN:  # after an exec, the old memory reads as empty
+                self._close(process)
+                process.found_at = process.next_try = now
+                process.watched_until = now + _WATCH_BIRTHS_S
+
+    def _open(self, process: _Process, age_s: float) -> None:
+        tracked, memory = process.tracked, process.memory
+        if not age_s and self._began:
+            process.watched_until = process.found_at + _WATCH_BIRTHS_S
+        if memory is None:  # the tracked one is fresh at first, but only the identity probe may refresh that
+            memory, process.memory = tracked.reader.memory, self._system.memory(tracked.pid)
+        elif memory.may_have_changed():
+            memory.refresh()
+        if not memory or not (symbols := find_python(memory)):
+            process.refusal = None
+            return
+        try:
+            process.python = Python(
+                process.files.enter_context(memory.kept_open()), symbols, self._is_cell, self._codes
+            )
+            process.native, process.refusal = NativeStack(memory, process.python), None
+        except TORN as error:
+            process.files.close()
+            process.refusal = str(error) if isinstance(error, RefusedError) else None
+        if process.refusal and (age_s > _WATCH_BIRTHS_S or not self._began):
+            self._report(process)
+
+    def _list_states(self, process: _Process, python: Python, newest: int, now: float) -> None:
+        tracked, states = process.tracked, list(python.threads())
+        if process.threads and len(states) > len(process.threads):
+            process.watched_until = now + _WATCH_BIRTHS_S
+            self._list_threads(tracked)
+        by_id, known = {state.native_id: state for state in states}, process.threads
+        unmatched = [state for state in states if state.native_id not in tracked.threads]
+        for thread in tracked.threads.values():
+            state = by_id.get(thread.tid) or self._match(thread, unmatched)
+            if thread in known and known[thread].state != state:
+                self._forget(known[thread])
+            if state and thread not in known and thread.ended is None and not thread.is_hidden:
+                is_fork = thread.owner == "main" and tracked.reader.status.forked
+                known[thread] = _Thread(process, thread, state, thread.tid == self._target.tid or is_fork)
+                known[thread].read_at = now if self._began else -math.inf
+                self._awake.append(known[thread])
+        for thread in [thread for thread in known if thread.tid not in tracked.threads]:
+            self._forget(known[thread])
+        have_begun = len({state.ident for state in states} - {0}) == len(states)
+        process.listed = (newest, *tracked.threads) if have_begun or now > process.watched_until + _QUIET_S else None
+
+    def _match(self, thread: TrackedThread, states: list[ThreadState]) -> ThreadState | None:
+        """Python 3.10 keeps no native ids. Those of a fork may be its parent's, and a container has its own."""
+        memory = thread.process.reader.memory
+        if not (states and memory):
+            return None
+        if near := memory.descriptor_of(thread.tid):
+            return next((state for state in reversed(states) if 0 <= near - state.ident < _PTHREAD_BYTES), None)
+        return states[-1] if thread.owner == "main" else None
+
+    def _is_cell(self, frame: Frame) -> bool:
+        return self._target.cell is not None and self._target.cell.runs_in(frame)
+
+    def _forget(self, thread: _Thread) -> None:
+        thread.is_gone, thread.process.listed = True, None
+        thread.process.threads.pop(thread.tracked, None)
+        thread.tracked.reader.close()
+        self._samples.append(ThreadSample(thread.last.key, (), Activity.ASLEEP))
+
+    def _report(self, process: _Process) -> None:
+        name = f"{process.tracked.reader.status.name} ({process.tracked.pid})"
+        self._emit(Limited(Limit.STACKS_UNREAD, f"{name}: {process.refusal}"))
+
+    def _close(self, process: _Process) -> None:
+        if process.refusal:
+            self._report(process)
+        for thread in list(process.threads.values()):
+            self._forget(thread)
+        process.files.close()
+        process.python = process.native = process.listed = None

@@ -1,0 +1,121 @@
+"""Name the function at an address, by the symbol table in its library's file. Runs in the sampler.
+
+PyTorch has half a million symbols, too many to sort while sampling. So those of each 64 KiB are found on demand.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import struct
+from collections.abc import Callable
+
+from nbcpu.system.linux import elf
+from nbcpu.system.linux.syscalls import libc
+
+_SYMBOL = struct.Struct("<IB3xQQ")  # name, kind, address and size
+_FUNCTION_KINDS = 0, 2  # assembly may leave the kind out
+_LONGEST_FUNCTION = 4  # in blocks
+_LONGEST_NAME, _SHOWN = 2048, 160
+_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]")
+_OPERATOR = re.compile(r"operator(\(\)|\[\]|[-<>=!+*/%&|^~]+)")
+
+
+class SymbolTable:
+    """Of one file. It is empty where the file cannot be read."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._table, self._names_at, self._names = path, b"", 0, b""
+        self._blocks: dict[int, list[tuple[int, int, int]]] = {}
+        self._known: dict[int, str | None] = {}
+        with contextlib.suppress(*elf.UNREADABLE), elf.mapped(path) as data:
+            self._read(data)
+        # Each symbol's block, which is the middle of its address. As wide characters, libc searches them quickly.
+        self._block_column = memoryview(self._table[10:] + bytes(10)).cast("I")[::6].tobytes() if self._table else b""
+
+    def function_at(self, address: int) -> str | None:
+        """None unless a symbol covers the address: in a stripped library, the nearest one is mostly another's."""
+        for block in range(address >> 16, (address >> 16) - _LONGEST_FUNCTION, -1):
+            functions = self._blocks[block] if block in self._blocks else self._search(block)
+            if index := bisect.bisect_right(functions, (address + 1,)):
+                start, size, name = functions[index - 1]
+                return self._name(name) if address < start + size else None
+        return None
+
+    def _read(self, data: elf.Data) -> None:
+        table = elf.symbol_table(data, elf.FULL)
+        if not table and (packed := elf.section(data, b".gnu_debugdata")):
+            import lzma  # some Pythons lack it, which `UNREADABLE` covers
+
+            with contextlib.suppress(lzma.LZMAError):
+                self._add_packed(data, lzma.decompress(packed))
+        elif table := table or elf.symbol_table(data, elf.EXPORTED):
+            self._table, self._names_at = data[table[0]], table[1].start
+
+    def _add_packed(self, data: elf.Data, inner: bytes) -> None:
+        """Red Hat's tools pack a small table of the functions that are not exported into the stripped file."""
+        for source, kind in ((inner, elf.FULL), (data, elf.EXPORTED)):
+            if table := elf.symbol_table(source, kind):
+                symbols = _SYMBOL.iter_unpack(source[table[0]])
+                self._table += b"".join(_SYMBOL.pack(name + len(self._names), *rest) for name, *rest in symbols)
+                self._names += source[table[1]]
+
+    def _search(self, block: int) -> list[tuple[int, int, int]]:
+        first = ctypes.cast(ctypes.c_char_p(self._block_column), ctypes.c_void_p).value or 0
+        found, index, count, find = [], 0, len(self._block_column) // 4, libc().wmemchr
+        while hit := find(first + 4 * index, block, count - index):
+            index = (hit - first) // 4 + 1
+            name, kind, start, size = _SYMBOL.unpack_from(self._table, (index - 1) * _SYMBOL.size)
+            if size and kind & 15 in _FUNCTION_KINDS:
+                found.append((start, size, name))
+        self._blocks[block] = sorted(found)
+        return self._blocks[block]
+
+    def _name(self, at: int) -> str | None:
+        if at not in self._known:
+            text = self._names[at : at + _LONGEST_NAME]
+            if not text:
+                with contextlib.suppress(OSError), open(self._path, "rb", buffering=0) as file:
+                    text = os.pread(file.fileno(), _LONGEST_NAME, self._names_at + at)
+            self._known[at] = readable(text.partition(b"\0")[0]) or None
+        return self._known[at]
+
+
+@functools.lru_cache(maxsize=128)
+def table_of(path: str, version: object) -> SymbolTable:
+    """`version` tells the file from an earlier one at that path."""
+    return SymbolTable(path)
+
+
+def readable(symbol: bytes) -> str:
+    """The qualified name, without types, templates or the compiler's suffixes."""
+    if not symbol.startswith(b"_Z") or not (name := _demangle(symbol)):
+        return symbol.partition(b".")[0].decode(errors="replace")[:_SHOWN]
+    name = re.sub(r"::h[0-9a-f]{16}\b.*", "", name.replace("(anonymous namespace)::", ""))  # Rust's hash
+    name = _OPERATOR.sub("operator", name)
+    while (shorter := _BRACKETS.sub("", name)) != name:
+        name = shorter
+    words = [word for word in name.replace(" const::", "::").split() if word not in ("const", "&", "&&")]
+    return words[-1][:_SHOWN] if words else ""  # a template's name comes after its return type
+
+
+def _demangle(symbol: bytes) -> str | None:
+    demangle = _demangler()
+    if not demangle or not (text := demangle(symbol, None, None, ctypes.byref(ctypes.c_int()))):
+        return None
+    name = ctypes.string_at(text).decode(errors="replace")
+    libc().free(ctypes.c_void_p(text))
+    return name
+
+
+@functools.cache
+def _demangler() -> Callable[..., int | None] | None:
+    with contextlib.suppress(OSError, AttributeError):
+        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+        function.restype = ctypes.c_void_p
+        return function
+    return None
