@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from nbcpu.clusters import ray_stacks
 from nbcpu.clusters.engine import Survey
 from nbcpu.clusters.fold import fold
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.model.cluster import Cluster, EngineName
 from nbcpu.model.machine import Machine
 from nbcpu.model.profile import Profile
-from nbcpu.model.threads import Pool, Thread, ThreadReport
+from nbcpu.model.threads import Origin, Pool, Source, Thread, ThreadReport
 from nbcpu.recording.client.recorder import Recorder
 from nbcpu.recording.source import with_source
 from nbcpu.runtimes.survey import settings_of
@@ -40,13 +42,17 @@ def with_surveys(profile: Profile, engine: EngineName, surveys: Sequence[Survey]
     """A worker knows its pools and its threads' names better than the sampler, which sees them from outside."""
     workers = tuple(worker for survey in surveys for worker in survey.workers)
     tasks = tuple(task for survey in surveys for task in survey.tasks)
+    cluster = ray_stacks.cluster_in(profile) if engine == "Ray" else Cluster(engine, workers, tasks)
     reports = {survey.workers[0].pid: survey.report for survey in surveys if survey.report}
     kernel = profile.processes[0].pid if profile.processes and profile.kind != "process" else None
-    names = {worker.pid: worker.name for worker in workers if worker.pid != kernel}
+    names = {worker.pid: worker.name for worker in (*workers, *cluster.workers) if worker.pid != kernel}
     # The pools of the nanny or the actor that held the sampler are of no interest.
     pools = [pool for pool in profile.pools if pool.pid not in reports and (kernel or pool.pid in names or not names)]
+    runtimes = defaultdict[int, set[str | None]](set)
+    for thread in profile.threads:
+        runtimes[thread.pid] |= {thread.runtime} - {None}
     # A LocalCluster leaves its workers' variables in the kernel, whose own pools rightly ignore them.
-    pools = [_sized(pool, profile) if pool.pid in names else replace(pool, ignored=()) for pool in pools]
+    pools = [sized(pool, runtimes[pool.pid]) if pool.pid in names else replace(pool, ignored=()) for pool in pools]
     pools += [pool for report in reports.values() for pool in report.pools]
     own = {(thread.pid, thread.tid): thread for report in reports.values() for thread in report.threads}
     processes = (
@@ -67,7 +73,7 @@ def with_surveys(profile: Profile, engine: EngineName, surveys: Sequence[Survey]
         processes=tuple(processes),
         pools=tuple(pools),
         pools_before=profile.pools_before if kernel else (),
-        cluster=Cluster(engine, workers, tasks),
+        cluster=cluster,
     )
 
 
@@ -77,12 +83,11 @@ def _named(thread: Thread, own: Thread | None) -> Thread:
     return replace(thread, name=own.name, owner=own.owner if thread.owner == "unknown" else thread.owner)
 
 
-def _sized(pool: Pool, profile: Profile) -> Pool:
-    """OpenBLAS starts its threads as it is loaded, so one that has none has the size of one."""
-    if pool.threads or pool.owner != "openblas":
+def sized(pool: Pool, runtimes: Collection[str | None]) -> Pool:
+    """OpenBLAS starts its threads as it is loaded, so with none its size is 1. `runtimes` are known to have some."""
+    if pool.threads or pool.owner != "openblas" or not runtimes or pool.path in runtimes:
         return pool
-    runtimes = {thread.runtime for thread in profile.threads if thread.pid == pool.pid and thread.runtime}
-    return replace(pool, threads=1) if runtimes and pool.path not in runtimes else pool
+    return replace(pool, threads=1).with_sources(threads=Source(Origin.OTHER, "counted from its threads"))
 
 
 def _machine(machine: Machine, reports: Sequence[ThreadReport], has_kernel: bool) -> Machine:

@@ -95,6 +95,10 @@ class LivePools:
         notices = sentences(remarks) + ["Actors and busy workers are seen from outside, and cannot be set."] * bool(
             others
         )
+        if link.engine.name == "Ray" and any(
+            pool.library == "torch" for each in reports.values() for pool in each.pools
+        ):
+            notices.append("Unless a size is set, Ray gives torch as many threads as each task's num_cpus.")
         cluster = Cluster(link.engine.name, tuple(sorted(workers, key=lambda worker: (worker.host, worker.name))))
         processes = {(worker.host, worker.pid): report for worker, report in reports.items()}.values()
         return replace(

@@ -10,12 +10,12 @@ import contextlib
 import ctypes
 import os
 import platform
-import random
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import psutil
@@ -24,7 +24,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nbcpu.clusters import agent
 from nbcpu.clusters.engine import Counters, Engine, Peer, Reply, Site, Survey, remote_entry
-from nbcpu.model.cluster import Task, Worker
+from nbcpu.clusters.host import sized
+from nbcpu.clusters.ray_stacks import AGENTS
+from nbcpu.model.cluster import Worker
 from nbcpu.model.threads import Pool
 from nbcpu.runtimes.environment import change_environment
 from nbcpu.runtimes.foreign import foreign_pools
@@ -33,11 +35,12 @@ from nbcpu.system import current_system
 
 T = TypeVar("T")
 
-_TITLE, _IDLE, _OURS = "ray::", "IDLE", "nbcpu"  # Ray names a worker's process after the task that it runs
+_IDLE, _ACTOR, _VISIT = "ray::IDLE", "ray::nbcpu", "ray::visit by nbcpu"  # Ray names a process after what it runs
 _VISIT_S = 0.1  # a visit keeps its worker this long, so that the next one goes to another
-_SHORTEST_GAP_S, _CPU_SHARE = 0.02, 0.004  # between two reads of the titles, and what those may take of a core
-_LIST_EVERY_S = 0.5
+_POLL_S = 0.5
 _MANAGED = "RAY_NUM_THREADS_ENV_VARS"  # the variables that Ray sets before each task, and removes after it
+
+_pending: list[Any] = []  # Python holds only the address of a pending call
 
 
 class RayEngine(Engine):
@@ -84,7 +87,9 @@ class RayEngine(Engine):
         node, is_visit, _ = address.partition("/")
         options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
         if is_visit:
-            reference = self._visit.options(max_retries=0, name=_OURS, **options).remote(operation, arguments)
+            reference = self._visit.options(max_retries=0, name=_VISIT.removeprefix("ray::"), **options).remote(
+                operation, arguments
+            )
         else:
             if node not in self._actors:
                 # With an environment of its own it gets a new process, and takes none of the user's warm workers.
@@ -141,10 +146,12 @@ def _raylet() -> psutil.Process:
     return next((parent for parent in parents if parent.name().startswith("raylet")), parents[0])
 
 
-def _title(process: psutil.Process) -> str | None:
-    """What a worker runs now. None for another kind of process, and for one that is still starting."""
-    title = " ".join(process.cmdline()).strip()
-    return title.removeprefix(_TITLE).removesuffix("()") if title.startswith(_TITLE) else None
+def _titles(raylet: psutil.Process) -> dict[psutil.Process, str]:
+    titles = {}
+    for process in raylet.children():
+        with contextlib.suppress(psutil.Error):
+            titles[process] = " ".join(process.cmdline()).strip()
+    return titles
 
 
 def _worker(pid: int) -> Worker:
@@ -156,64 +163,37 @@ class _NodeSite(Site):
 
     def __init__(self) -> None:
         self._raylet = _raylet()
-        self._spent: dict[tuple[int, str], list[float]] = defaultdict(lambda: [0.0, 0.0])  # wall and CPU time
-        self._last_cpu_s: dict[psutil.Process, float] = {}
-        self._counting: threading.Thread | None = None
+        self._cpu_s: dict[psutil.Process, float] = {}
 
     def roots(self) -> tuple[int, ...]:
         return (self._raylet.pid,)
 
-    def start_counting(self) -> None:
-        if self._counting is None:
-            self._counting = threading.Thread(target=self._count, name="nbcpu-titles", daemon=True)
-            self._counting.start()
-
     def survey(self, with_pools: bool) -> Survey:
-        host, titles, spent = _worker(0).host, self._titles(), dict(self._spent)
-        tasks = (Task(host, pid, name, None, *times) for (pid, name), times in spent.items() if name != _IDLE)
-        pids = sorted({process.pid for process in titles} | {pid for pid, _ in spent})
-        pools = tuple(pool for process in titles for pool in _pools_of(host, process.pid)) if with_pools else ()
-        idle = sum(title in (_IDLE, _OURS) for title in titles.values())
-        return Survey(tuple(map(_worker, pids)), tuple(tasks), None, pools, idle)
+        titles = self._workers()
+        pools = tuple(pool for process in titles for pool in _pools_of(_worker(process.pid))) if with_pools else ()
+        idle = sum(title in (_IDLE, _VISIT) for title in titles.values())
+        return Survey(tuple(_worker(process.pid) for process in titles), foreign_pools=pools, idle=idle)
 
     def usage(self) -> tuple[float, int | None]:
-        for process in self._titles():  # one that has ended keeps its last figure
+        for process in self._workers():  # one that has ended keeps its last figure
             with contextlib.suppress(psutil.Error):
-                self._last_cpu_s[process] = sum(process.cpu_times()[:2])
-        return sum(self._last_cpu_s.values()), None
+                self._cpu_s[process] = sum(process.cpu_times()[:2])
+        return sum(self._cpu_s.values()), None
 
-    def _titles(self) -> dict[psutil.Process, str]:
-        """Of the user's workers."""
-        titles = {}
-        for process in self._raylet.children():
-            with contextlib.suppress(psutil.Error):
-                if (title := _title(process)) and not title.startswith((f"{_IDLE}_", "_remotes.", f"{_OURS}.")):
-                    titles[process] = title
-        return {process: title for process, title in titles.items() if process.pid != os.getpid() and title != "nbcpu"}
-
-    def _count(self) -> None:
-        """Each title gets the time since the last read. The reads fall at random times, so that is fair."""
-        last: dict[int, tuple[float, float]] = {}
-        workers, listed_at = list[psutil.Process](), 0.0
-        while True:
-            began_s, now = time.thread_time(), time.monotonic()
-            if now - listed_at > _LIST_EVERY_S:
-                workers, listed_at = list(self._titles()), now
-            for process in workers:
-                with contextlib.suppress(psutil.Error):
-                    title, cpu_s = _title(process), sum(process.cpu_times()[:2])
-                    (then, before_s), last[process.pid] = last.get(process.pid, (now, cpu_s)), (now, cpu_s)
-                    if title and title != _OURS:
-                        self._spent[process.pid, title][0] += now - then
-                        self._spent[process.pid, title][1] += cpu_s - before_s
-            time.sleep(max((time.thread_time() - began_s) / _CPU_SHARE, _SHORTEST_GAP_S) * random.uniform(0.5, 1.5))
+    def _workers(self) -> dict[psutil.Process, str]:
+        titles = _titles(self._raylet).items()
+        return {
+            process: title for process, title in titles if title.startswith("ray::") and not title.startswith(AGENTS)
+        }
 
 
-def _pools_of(host: str, pid: int) -> list[Pool]:
+def _pools_of(worker: Worker) -> list[Pool]:
     """The title has overwritten the process's starting environment, so only its threads tell a pool's size."""
-    system = current_system()
+    system, pid = current_system(), worker.pid
     threads = Counter(thread.library for thread in system.threads(pid, libraries=True) if thread.library)
-    return foreign_pools(host, pid, system.mapped_libraries(pid), None, threads)
+    return [
+        sized(pool, threads) for pool in foreign_pools(worker.host, pid, system.mapped_libraries(pid), None, threads)
+    ]
 
 
 class _WorkerSite(Site):
@@ -222,11 +202,13 @@ class _WorkerSite(Site):
     def __init__(self, session: str) -> None:
         self._session = session
         self._variables: dict[str, str | None] | None = None  # to put back, while a size is held
-        self._closed = threading.Event()
-        self._later: Any = None
 
     def survey(self, with_pools: bool) -> Survey:
-        return Survey((_worker(os.getpid()),), report=take_snapshot() if with_pools else None)
+        if not with_pools:
+            return Survey((_worker(os.getpid()),))
+        report = take_snapshot()
+        pools = tuple(replace(pool, ignored=()) for pool in report.pools)  # the variables are those of this visit
+        return Survey((_worker(os.getpid()),), report=replace(report, pools=pools))
 
     def sizing(self, threads: int | None, resize: Callable[[], None]) -> None:
         """Ray would set OMP_NUM_THREADS and torch's size anew before each task, so it is told not to meanwhile.
@@ -255,21 +237,14 @@ class _WorkerSite(Site):
                 job()
             return 0
 
-        self._later = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(run)
-        _kept.append(self._later)
-        ctypes.pythonapi.Py_AddPendingCall(self._later, None)
+        _pending.append(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(run))
+        ctypes.pythonapi.Py_AddPendingCall(_pending[-1], None)  # the main thread runs it between two bytecodes
         return False
 
     def _outlive_actor(self) -> None:
         """A worker that is busy, or has become an actor, takes no visit. It restores itself when the session ends."""
-        actors = []
-        for process in _raylet().children():
-            with contextlib.suppress(psutil.Error):
-                actors += [process] * (_title(process) or "").startswith(_OURS)
+        actors = [process for process, title in _titles(_raylet()).items() if title.startswith(_ACTOR)]
         while self._variables is not None and any(process.is_running() for process in actors):
-            time.sleep(_LIST_EVERY_S)
+            time.sleep(_POLL_S)
         if self._variables is not None:
             agent.close(self._session)
-
-
-_kept: list[object] = []  # Python holds only the address of a pending call

@@ -265,6 +265,7 @@ class ClusterRecorder:
 def joined(own: Profile, others: list[Profile], scheduler_cpu_s: float | None, remarks: list[str]) -> Profile:
     """One profile, with the cluster's findings. `own` is the kernel's host's, and `remarks` say what is missing."""
     profile = merge([own, *others])
+    scheduler_cpu_s = scheduler_cpu_s or (own.cluster.scheduler_cpu_s if own.cluster else None)
     cluster = profile.cluster and replace(profile.cluster, scheduler_cpu_s=scheduler_cpu_s, is_partial=bool(remarks))
     profile = replace(profile, cluster=cluster, notices=(*remarks, *profile.notices))
     if others:  # the lines' CPU time would be that of the kernel's host alone

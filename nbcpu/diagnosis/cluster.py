@@ -108,7 +108,10 @@ def _as_one(group: list[_Local]) -> Finding:
     (worst, host, _), costs = group[0], [each.finding.cost_s for each in group if each.finding.cost_s is not None]
     detail = worst.message[len(worst.headline) :]
     if len(workers) > 1:
-        where, detail = f"{len(workers)} hosts", f"{detail} These figures are {host}'s, of {words.listed(places)}."
+        where, detail = (
+            f"{len(workers)} hosts",
+            f"{detail} These are {host}'s figures; it was found on {words.listed(places)}.",
+        )
     else:
         where = next(places)
     return replace(

@@ -25,7 +25,7 @@ class Task:
     name: str
     runs: int | None
     wall_s: float
-    cpu_s: float  # on Dask of the task's own thread, and on Ray of the whole worker
+    cpu_s: float  # on Dask of the task's own thread, and on Ray of its pools too
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from nbcpu.views.words import count, known, seconds
 _MOST_ROWS, _MOST_NAMES = 12, 3
 _NOTES = {
     "Dask": "As Dask timed those that ended. CPU is that of a task's own thread; Functions has its pool's too.",
-    "Ray": "Sampled from the workers' titles, so estimates. CPU is that of the whole worker.",
+    "Ray": "From the workers' stacks, so estimates. CPU includes that of a task's pools.",
 }
 
 

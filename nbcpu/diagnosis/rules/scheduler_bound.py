@@ -19,7 +19,7 @@ _WORTH_IT_S = 0.1  # the length to aim at
 
 def _in_cluster(profile: Profile) -> Iterator[Candidate]:
     cluster, wall_s = profile.cluster, profile.summary.wall_s
-    if not (cluster and cluster.tasks and cluster.scheduler_cpu_s and cluster.scheduler_cpu_s >= _BUSY * wall_s):
+    if not (cluster and cluster.workers and cluster.scheduler_cpu_s and cluster.scheduler_cpu_s >= _BUSY * wall_s):
         return
     slots, in_tasks_s = 0.0, sum(task.wall_s for task in cluster.tasks)
     for host in profile.parts or (profile,):
@@ -27,16 +27,17 @@ def _in_cluster(profile: Profile) -> Iterator[Candidate]:
     runs = Counter[str]()
     for task in cluster.tasks:
         runs[task.name] += task.runs or 0
-    are_counted = all(task.runs is not None for task in cluster.tasks)
-    mean_s = in_tasks_s / runs.total() if are_counted else None
+    mean_s = in_tasks_s / runs.total() if runs.total() else None
+    if mean_s is None and (cluster.engine == "Dask" or profile.capabilities.stacks == "unknown"):
+        return  # the tasks were not timed
     # A task's wall time includes its waits for the GIL, which the worker's own bookkeeping holds.
     used_s = sum(task.cpu_s for task in cluster.tasks) if mean_s and mean_s < _TINY_S else in_tasks_s
     if used_s > _STARVED * slots * wall_s or (mean_s and (runs.total() < _FEWEST_RUNS or mean_s > slots * _TINY_S)):
         return
-    name = words.code(runs.most_common(1)[0][0] if mean_s else max(cluster.tasks, key=lambda task: task.wall_s).name)
     share = words.percent(used_s, slots * wall_s)
     who = "The scheduler" if cluster.engine == "Dask" else "Handing out tasks"
-    detail = f"{who} kept {words.percent(cluster.scheduler_cpu_s, wall_s)} of a core busy. Most tasks were {name}."
+    detail = f"{who} kept {words.percent(cluster.scheduler_cpu_s, wall_s)} of a core busy."
+    detail += f" Most tasks were {words.code(runs.most_common(1)[0][0])}." if mean_s else ""
     ways = "larger chunks or partitions, or one task for each batch of items"
     if cluster.engine == "Ray":
         ways = "pass each `.remote()` call a batch of items"
