@@ -150,9 +150,10 @@ def _scheduler_plugin(session: str, owner: str) -> Any:
                 self.runs[key_split(key)] += 1
 
         async def teardown(self, worker: Any) -> None:
-            await close_agent()
+            with contextlib.suppress(asyncio.CancelledError):  # the worker is closing too, and would log it
+                await close_agent()
 
-    counter, leave = dumps(TaskCounter()), {"op": "run", "function": dumps(nbcpu_leave)}
+    counter, leave = dumps(TaskCounter()), dumps(nbcpu_leave)
 
     class Session(SchedulerPlugin):  # type: ignore[misc]
         async def start(self, scheduler: Any) -> None:
@@ -190,15 +191,16 @@ def _scheduler_plugin(session: str, owner: str) -> Any:
                 self.leaving = asyncio.ensure_future(self.leave())
 
         async def leave(self) -> None:
-            was_added = self.adding.done()
-            nannies = [each.nanny for each in self.scheduler.workers.values() if each.nanny]
-            everywhere = [*self.scheduler.workers, *nannies]
-            await asyncio.gather(
-                close_agent(), self.scheduler.broadcast(msg=leave, workers=everywhere, on_error="ignore")
-            )
+            was_added, workers = self.adding.done(), self.scheduler.workers
+            everywhere = [*workers, *(each.nanny for each in workers.values() if each.nanny)]
+            await asyncio.gather(close_agent(), *map(self.tell_to_leave, everywhere))
             await asyncio.gather(self.adding, return_exceptions=True)
             if not was_added:  # a worker that was frozen may have read the two in the wrong order
-                await self.scheduler.broadcast(msg=leave, on_error="ignore")
+                await asyncio.gather(*map(self.tell_to_leave, list(workers)))
+
+        async def tell_to_leave(self, address: str) -> None:
+            with contextlib.suppress(Exception):  # a broadcast would log an error for each worker that is closing
+                await self.scheduler.rpc(address).run(function=leave)
 
     return Session()
 

@@ -25,7 +25,10 @@ def with_hint(profile: Profile) -> Profile:
     name = "ray" if engine == "Ray" else _name_of_client()
     flag = f"`--cluster {name}`" if profile.kind == "cell" else f"`cluster={name if engine == 'Dask' else repr(name)}`"
     line = f"The {profile.kind} mostly waited on a {engine} cluster: add {flag} to record its workers."
-    return replace(profile, notices=(line, *profile.notices), cluster=Cluster(engine, is_partial=True))
+    # The workers of a local cluster are the kernel's children, and so were recorded.
+    children_s = sum(thread.cpu_s or 0.0 for thread in profile.threads if thread.pid != profile.processes[0].pid)
+    cluster = Cluster(engine, is_partial=children_s < _MOSTLY * profile.summary.wall_s)
+    return replace(profile, notices=(line, *profile.notices), cluster=cluster)
 
 
 def _awaited_engine(profile: Profile) -> EngineName | None:

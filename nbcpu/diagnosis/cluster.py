@@ -89,7 +89,14 @@ def _on_host(host: Profile) -> list[_Local]:
     return [
         _Local(replace(each, fix=engine_fixes.fix_for(each, host, cluster, busy)), host.machine.host, busy)
         for each in host.findings
+        if not _is_housekeeping(each, busy, host)
     ]
+
+
+def _is_housekeeping(finding: Finding, busy: Sequence[Worker], host: Profile) -> bool:
+    """Where the tasks fit the CPUs, what queues beside them is the engine's own threads, which no setting removes."""
+    fit = sum(worker.slots for worker in busy) <= host.machine.capacity and not finding.evidence.get("pools")
+    return finding.code == "oversubscription" and finding.severity == "note" and fit
 
 
 def _merged(found: Iterable[_Local]) -> list[Finding]:
@@ -104,7 +111,7 @@ def _as_one(group: list[_Local]) -> Finding:
     workers: dict[str, list[str]] = defaultdict(list)
     for each in group:
         workers[each.host] += [worker.name for worker in each.workers]
-    places = (f"{host} ({words.listed(names, 3)})" if names else host for host, names in workers.items())
+    places = (f"{host} ({words.listed(sorted(names), 3)})" if names else host for host, names in workers.items())
     (worst, host, _), costs = group[0], [each.finding.cost_s for each in group if each.finding.cost_s is not None]
     detail = worst.message[len(worst.headline) :]
     if len(workers) > 1:

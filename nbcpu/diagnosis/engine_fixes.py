@@ -7,6 +7,7 @@ where each is 1, unless its own environment has them. Ray sets OMP_NUM_THREADS t
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from nbcpu.diagnosis import words
@@ -23,18 +24,28 @@ def fix_for(finding: Finding, host: Profile, cluster: Cluster, busy: Sequence[Wo
     cpus, slots = max(math.floor(host.machine.capacity), 1), sum(worker.slots for worker in busy)
     wanted = finding.fix.settings.threads if finding.fix.settings else None
     match finding.code, finding.cause:
-        case "oversubscription", _ if finding.evidence.get("pools") and not wanted:
-            return general(finding, cluster)  # the pool is not one that the usual variables size
+        case "oversubscription", _ if finding.evidence.get("pools") and _has_own_knob(finding):
+            return general(finding, cluster)
+        case "oversubscription", _ if slots <= cpus and not wanted:
+            return Fix("The tasks at once fit the CPUs. Let each start fewer threads or processes of its own.")
         case "oversubscription", _:
             slots = min(slots, cpus) if cluster.engine == "Ray" and wanted else slots
             return Fix(for_too_many(cluster, slots, cpus, has_pools=bool(wanted)))
-        case "gil-bound", None:
+        case "gil-bound", None if cluster.engine == "Ray" or any(worker.slots > 1 for worker in busy):
             return Fix(_for_the_gil(cluster.engine, slots, cpus))
-        case "single-core", "pool-size" if wanted:
+        case "single-core", "pool-size" if wanted and not _has_own_knob(finding):
             return Fix(_for_a_small_pool(cluster.engine, wanted, cpus))
+        case "single-core", "serial" if wanted:
+            larger = _for_a_small_pool(cluster.engine, wanted, cpus)
+            return Fix(f"If that code uses a pool, its one thread is the limit. {larger}")
         case "single-core", "python" | "serial":
             return Fix(f"Split the work into more tasks, so that each of the host's {cpus} CPUs gets some.")
     return general(finding, cluster)
+
+
+def _has_own_knob(finding: Finding) -> bool:
+    """As the pools of Polars and numba have. The fix for one host names it, and the engines do not set it."""
+    return bool(set(re.findall(r"\b[A-Z_]+_THREADS\b", finding.fix.text)) - set(_VARIABLES)) or not finding.fix.settings
 
 
 def general(finding: Finding, cluster: Cluster) -> Fix:

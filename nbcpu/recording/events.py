@@ -183,9 +183,10 @@ class NativeSamples(NamedTuple):
 
 
 class LibrarySeen(NamedTuple):
-    """Whose code the cell's thread seemed to run, where perf cannot tell."""
+    """Whose code a thread seemed to run, where perf cannot tell."""
 
     name: str
+    key: int | None = None  # None for the cell's thread
 
 
 class Span(NamedTuple):

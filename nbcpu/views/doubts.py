@@ -45,7 +45,7 @@ def _seen_on(host: Profile) -> list[str]:
         "the collector": summary.gc_s is not None,
         "the GIL": any(thread.gil_wait_s is not None for thread in host.threads),
         "polling": bool(host.excerpts),
-        "worker processes": host.call_tree is not None and len(host.processes) > 1,
+        "worker processes": host.call_tree is not None and len(host.processes) > 1 and not host.cluster,
     }
     return [what for what, is_seen in seen.items() if is_seen]
 

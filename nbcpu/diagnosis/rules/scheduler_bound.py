@@ -34,7 +34,7 @@ def _in_cluster(profile: Profile) -> Iterator[Candidate]:
     used_s = sum(task.cpu_s for task in cluster.tasks) if mean_s and mean_s < _TINY_S else in_tasks_s
     if used_s > _STARVED * slots * wall_s or (mean_s and (runs.total() < _FEWEST_RUNS or mean_s > slots * _TINY_S)):
         return
-    share = words.percent(used_s, slots * wall_s)
+    share = "under 1%" if used_s < 0.01 * slots * wall_s else words.percent(used_s, slots * wall_s)
     who = "The scheduler" if cluster.engine == "Dask" else "Handing out tasks"
     detail = f"{who} kept {words.percent(cluster.scheduler_cpu_s, wall_s)} of a core busy."
     detail += f" Most tasks were {words.code(runs.most_common(1)[0][0])}." if mean_s else ""

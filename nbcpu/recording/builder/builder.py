@@ -45,7 +45,7 @@ class Builder:
         self._own_s: dict[int, float] = defaultdict(float)  # by CPU
         self._other_s: dict[int, float] = defaultdict(float)
         self._libraries: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])  # work and spin
-        self._guessed_libraries: Counter[str] = Counter()
+        self._guessed_libraries: dict[int | None, Counter[str]] = defaultdict(Counter)  # by the thread's key
         self._gpus: dict[int, Gpu] = {}
         self._neighbours: tuple[Neighbour, ...] = ()
         self._sample_times: list[float] = []  # in the window that has not ended
@@ -69,8 +69,8 @@ class Builder:
                 self._threads.see(event)
             case events.ProcessSeen():
                 self._processes.see(event)
-            case events.LibrarySeen(name):
-                self._guessed_libraries[name] += 1
+            case events.LibrarySeen(name, key):
+                self._guessed_libraries[key][name] += 1
             case events.Slept() if not self._in_tail:
                 self._threads.add_sleep(event)
             case events.GpuUsed():

@@ -16,6 +16,8 @@ _OWN_STANDARD = sysconfig.get_path("stdlib") + os.sep  # Windows has no version 
 _INSTALLED = re.compile(r"[\\/]((site|dist)-packages|torchinductor_\w+|[^\\/]+\.egg)[\\/]")
 _KERNEL = re.compile(r"[\\/](ipykernel|IPython|debugpy|google[\\/]colab)[\\/]|ipykernel_launcher\.py$")
 _TYPED = "<string>", "<stdin>"  # by the user, unless a library generated it
+_BY_VALUE = "<dynamic-code>"  # cloudpickle's name for the file of a notebook's function that it sends to a worker
+_OURS_BY_VALUE = "_scheduler_plugin.", "_entries.", "_thread_starter.", "remote_entry."
 _STARTERS = "_bootstrap", "_bootstrap_inner", "run_closure", "_run_module_as_main", "_run_code"
 _MOST_KEPT = 4096
 
@@ -66,6 +68,8 @@ class Paths:
         if file == self._cell_file or is_cell_file(file):
             is_top = frame.is_top_level
             return Call(Code(CELL if is_top else name, CELL, 1 if is_top else first_line, None, True, file), line)
+        if file == _BY_VALUE and not name.startswith(_OURS_BY_VALUE):
+            return Call(Code(name, CELL, first_line or None, None, True), line)
         is_users = is_outermost or not ("__" in name or frame.is_top_level) if file in _TYPED else _is_users(file)
         return Call(Code(name, file or None, first_line or None, None, is_users), line)
 

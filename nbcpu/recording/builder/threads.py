@@ -136,9 +136,9 @@ class Threads:
         python_names: dict[str, str],
         gil_wait_s: dict[int, float],
         loader_wait_s: float,
-        guesses: Counter[str],
+        guesses: dict[int | None, Counter[str]],
     ) -> list[Thread]:
-        """The last two are what the stack samples show of the cell's thread: its wait, and its libraries."""
+        """The last two are what the stack samples show: the wait of the cell's thread, and each thread's libraries."""
         (target, started, _, _, sees), rows = self._started, []
         for key, account in self.accounts.items():
             seen, user_s = self._seen[key], account.work + account.spin
@@ -148,7 +148,8 @@ class Threads:
                 name, owner = python_name, "python" if owner == "unknown" else owner
             if seen.tid is not None and seen.tid == target.tid:
                 waits |= {"loader": loader_wait_s} if loader_wait_s else {}
-                libraries = libraries or {library: user_s * n / guesses.total() for library, n in guesses.items()}
+            if not libraries and (guessed := guesses.get(None if seen.tid == (target.tid or -1) else key)):
+                libraries = {library: user_s * n / guessed.total() for library, n in guessed.items()}
             rows.append(
                 Thread(
                     host=target.machine.host,

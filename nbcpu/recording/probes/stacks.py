@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from nbcpu.recording.events import Activity, Event, Frame, Limit, Limited, Target, ThreadSample, clock
+from nbcpu.recording.events import Activity, Event, Frame, LibrarySeen, Limit, Limited, Target, ThreadSample, clock
 from nbcpu.recording.probes.code_objects import TORN, Code
 from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
 from nbcpu.recording.probes.native_stack import NativeStack
@@ -116,12 +117,13 @@ class StackProbe:
         samples, self._samples = self._samples, []
         return samples
 
-    def library(self) -> str | None:
-        """An estimate of whose code the cell's thread is running, for where perf is denied."""
-        for thread in self._awake:
-            if thread.tracked.tid == self._target.tid and thread.process.native and not thread.is_gone:
-                with contextlib.suppress(*TORN):
-                    return thread.process.native.library(thread.state)
+    def library(self) -> LibrarySeen | None:
+        """An estimate of whose code one of the running threads is in, for where perf is denied."""
+        running = [thread for thread in self._awake if thread.last.activity.is_running and not thread.is_gone]
+        if running and (thread := random.choice(running)).process.native:
+            key = None if thread.tracked.tid == self._target.tid else thread.tracked.key
+            with contextlib.suppress(*TORN):
+                return LibrarySeen(thread.process.native.library(thread.state), key)
         return None
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbcpu.recording.events import LONGEST_TAIL_S, CellEnded, Event, LibrarySeen, ThreadSample, clock
+from nbcpu.recording.events import LONGEST_TAIL_S, CellEnded, Event, ThreadSample, clock
 from nbcpu.recording.probes.cell_stack import with_cell
 from nbcpu.recording.probes.inside import InsideStacks
 from nbcpu.recording.probes.workload import Workload
@@ -20,7 +20,7 @@ _MANY_THREADS = 100
 _FADE = 0.8  # the weight that earlier samples keep in the mean cost, at each plan
 _TRIAL_SAMPLES = 3  # the first ones, whose cost is not known yet
 _STILL_FULL, _CHECK_S = 0.6, 0.1  # the share of the last window's load, over at least that long
-_ONE_BUSY_CORE = 0.05, 1.3  # only the diagnosis of such a load needs to know the library
+_ONE_BUSY_CORE = 0.05, 1.3  # only the diagnosis of such a load, or of half idle CPUs, needs to know the library
 
 
 class Session:
@@ -127,7 +127,11 @@ class Session:
         self._jobs = [(self._birth_budget, workload.look_for_births)]
         if self._stacks.has_threads and workload.needs_polls:
             self._jobs.append((self._poll_budget, workload.poll))
-        if self._stacks.has_threads and workload.source != "perf" and least < self._cores < most:
+        if (
+            self._stacks.has_threads
+            and workload.source != "perf"
+            and least < self._cores < max(most, self._cpus / 2 + least)
+        ):
             self._jobs.append((self._library_budget, self._guess_library))
         self._jobs.append((self._window_budget, self._close_window))
 
@@ -135,8 +139,8 @@ class Session:
         self._workload.stop_workers(crowded=self._crowded)
 
     def _guess_library(self) -> None:
-        if library := self._stacks.library():
-            self._emit(LibrarySeen(library))
+        if seen := self._stacks.library():
+            self._emit(seen)
 
     def _emit_samples(self) -> None:
         samples, self._samples = self._samples, []
