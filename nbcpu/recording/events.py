@@ -180,6 +180,7 @@ class NativeSamples(NamedTuple):
     times: Sequence[float]
     functions: Sequence[Native | None]
     waiting: Sequence[bool]
+    with_stacks: bool = False  # each was taken at the moment of a stack's sample, as perf's are not
 
 
 class LibrarySeen(NamedTuple):

@@ -81,7 +81,7 @@ class Simulation(PortableSystem):
     def in_ticks(self, seconds):
         return seconds // self.tick_s * self.tick_s if self.tick_s else seconds
 
-    def sample(self):
+    def sample(self, now):
         self.spent_s += self.stack_s
         self.stack_times.append(self.now)
         return [ThreadSample(1, (Frame("<cell>", "<module>", 1),), Activity.PYTHON)]
@@ -90,6 +90,12 @@ class Simulation(PortableSystem):
 
     def update(self, processes):
         pass
+
+    def guess_function(self):
+        pass
+
+    def take_guesses(self):
+        return {}
 
     def library(self):
         return None

@@ -82,7 +82,7 @@ def recorded(system, *threads, seconds=2.0, others=0.0, unlisted=0.0, unread=(),
 
 
 def verdict(record):
-    return profile_verdict(record).sentence.partition(" 100% of the ")[0]
+    return profile_verdict(record).sentence.replace(" 100% of the work was in line 1.", "")
 
 
 def text_of(record):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from nbcpu.model.call_tree import CallTree
 from nbcpu.model.threads import is_pool
-from nbcpu.recording.builder.natives import Natives, in_order
+from nbcpu.recording.builder.natives import InOrder, Natives
 from nbcpu.recording.builder.paths import Path, Paths
 from nbcpu.recording.builder.pool_calls import PoolCalls
 from nbcpu.recording.builder.stints import Stint, Stints, weights_of
@@ -44,7 +44,7 @@ class Calls:
         self._rows = TreeRows(2 * started.target.interval_s)
         self._pools = PoolCalls(self._natives, self._charge)
         self._threads: dict[int, _Thread] = {}
-        self.has_stacks = False
+        self.has_stacks = self._has_natives = False
         self.gil_wait_s: dict[int, float] = {}  # by key, for the threads whose waits could be told apart
         self.gc_s = self.placed_s = 0.0  # the second is all the CPU time that has a Python stack
         self.native_s = self.named_s = 0.0  # of that: what is known to be in native code, and what has a name
@@ -129,19 +129,22 @@ class Calls:
         self._share(key, running, weights, natives, work_s + system_s + owed_s, spin=False)
         if spin_s and usage:
             running = [stint for stint in running if stint.activity is Activity.NATIVE] or running
-            waits = in_order([usage.natives], waiting=True, with_interpreter=False)
+            waits = InOrder([usage.natives], waiting=True, with_interpreter=False)
             natives = {each: self._natives.at(waits, each.end, key, is_long=True, is_native=True) for each in running}
             self._share(key, running, weights_of(running, usage.spans, spin=True), natives, spin_s, spin=True)
 
     def _natives_of(self, stints: list[Stint], usage: Usage | None) -> dict[Stint, Native | None]:
-        if not (usage and usage.natives):
+        if not (usage and (usage.natives or self._has_natives)):
             return {}
-        timed = [in_order([usage.natives], waiting=False, with_interpreter=each) for each in (True, False)]
+        self._has_natives = True
+        timed = [InOrder([usage.natives], waiting=False, with_interpreter=each) for each in (True, False)]
         sampled, found = [stint for stint in stints if stint.weight], {}
         places = [(stint.path.calls[-1], stint.activity) for stint in sampled]
         for index, stint in enumerate(sampled):
             if stint.activity.is_running and not stint.path.is_service:
                 around, is_native = places[max(index - 1, 0) : index + 2], stint.activity is Activity.NATIVE
+                if not (is_native or usage.measured):  # without perf, only calls that release the GIL are named
+                    continue
                 is_long = around.count(places[index]) == len(around) > 1
                 found[stint] = self._natives.at(
                     timed[is_native], stint.end, places[index], is_long=is_long, is_native=is_native
@@ -194,6 +197,6 @@ class Calls:
         """Of a thread with no Python above it, as in another program."""
         if usage.natives:
             each_s = sum(usage.amounts[:2]) / max(len(usage.natives.times), 1)
-            for at, native, waits in zip(*usage.natives, strict=True):
+            for at, native, waits in zip(*usage.natives[:3], strict=True):
                 if native:
                     self._charge(usage.key, Stint(at, at, _NO_PYTHON, Activity.NATIVE), native, each_s, waits)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nbcpu.model.call_tree import Call
-from nbcpu.recording.builder.natives import Natives, in_order
+from nbcpu.recording.builder.natives import InOrder, Natives
 from nbcpu.recording.builder.paths import Path
 from nbcpu.recording.builder.stints import Stint, weights_of
 from nbcpu.recording.events import Activity, Native, Usage
@@ -55,7 +55,7 @@ class PoolCalls:
             }
             if not any(seconds.values()):
                 continue
-            timed = in_order([usage.natives for usage in busiest], waiting=spin, with_interpreter=False)
+            timed = InOrder([usage.natives for usage in busiest], waiting=spin, with_interpreter=False)
             moments = everything if spin or not callers else callers
             its_weights = weights if moments is callers else weights_of(everything, spans, spin=spin)
             ends, shares = [caller.end for caller in callers], []

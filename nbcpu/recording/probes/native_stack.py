@@ -1,4 +1,4 @@
-"""Guess from a running thread's C stack which library it is in. Runs in the sampler.
+"""Guess from a running thread's C stack which library and function it is in. Runs in the sampler.
 
 Without perf nothing tells the thread's stack pointer, so live frames must be told from the remains of old ones.
 """
@@ -6,9 +6,10 @@ Without perf nothing tells the thread's stack pointer, so live frames must be to
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
-from nbcpu.recording.events import clock
+from nbcpu.recording.events import Native, clock
 from nbcpu.recording.probes.addresses import work_in
 from nbcpu.recording.probes.python_stack import Python, ThreadState
 from nbcpu.runtimes.traits import library_behind_binding
@@ -16,6 +17,9 @@ from nbcpu.system.process import Memory
 
 _DEPTH, _NEAR, _PIECE = 65_536, 8192, 256  # bytes: that are read, searched for frames, and compared at a time
 _REFRESH_S = 0.5
+_CALL = re.compile(
+    rb"(\xe8....|\xff([\xd0-\xd7\x10-\x17]|[\x50-\x57\x14].|\x54..|[\x90-\x97\x15]....|\x94.....))\Z", re.DOTALL
+)
 
 
 class NativeStack:
@@ -28,21 +32,41 @@ class NativeStack:
         if len({next(python.raw_frames(thread), None) for _ in range(4)}) > 1:
             return "python"
         top, without_gil = python.c_stack_top(thread), not python.holds_gil(thread)
+        words, live_words = self._read_below(top)
+        # Failing a frame that changes, the first call out of Python is live.
+        live = list(self._libraries(live_words))
+        if live[:1] == ["python"] and not without_gil:
+            return "python"
+        found = itertools.chain(live, self._libraries(reversed(words[-_NEAR // 8 :])))
+        library = next((name for name in found if name != "python"), "python")
+        return library_behind_binding(library) if without_gil else library  # a binding holds the GIL
+
+    def function(self, thread: ThreadState) -> Native | None:
+        """The function whose frame changes. If it was called through a pointer, only its caller is known."""
+        memory, read = self._memory, self._read
+        for word in self._read_below(self._python.c_stack_top(thread))[1] if memory.architecture == "x86_64" else ():
+            if word and (code := memory.code_at(word)) and _CALL.search(call := read(7, word - 7)):
+                if (library := work_in(code.path).library) == "python":
+                    return None
+                callee = word + int.from_bytes(call[3:], "little", signed=True)
+                name = memory.function_at(code, callee) if call[2] == 0xE8 else None
+                return Native(library, name or memory.function_at(code, word))
+        return None
+
+    def _read_below(self, top: int) -> tuple[Sequence[int], Sequence[int]]:
+        """The stack's words, and those known to be live: what changes between two reads, and the frames above it."""
         if clock() > self._mapped_until:
             self._mapped_until = clock() + _REFRESH_S
             if self._memory.may_have_changed():
                 self._memory.refresh()
         before, after = (self._read(_DEPTH, top // 8 * 8 - _DEPTH) for _ in range(2))
         words = memoryview(after).cast("Q")
-        pieces = reversed(range(0, len(after), _PIECE))
+        pieces = reversed(range(0, len(after), _PIECE)) if before != after else ()
         changed = next((at for at in pieces if before[at : at + _PIECE] != after[at : at + _PIECE]), None)
-        # What changes is live, and so are the frames above it. Failing that, the first call out of Python is.
-        live = [] if changed is None else list(self._libraries(words[changed // 8 : (changed + _NEAR) // 8]))
-        if live[:1] == ["python"] and not without_gil:
-            return "python"
-        found = itertools.chain(live, self._libraries(reversed(words[-_NEAR // 8 :])))
-        library = next((name for name in found if name != "python"), "python")
-        return library_behind_binding(library) if without_gil else library  # a binding holds the GIL
+        if changed is None:
+            return words, ()
+        last = max(at for at in range(changed, changed + _PIECE, 8) if before[at : at + 8] != after[at : at + 8])
+        return words, words[last // 8 : (changed + _NEAR) // 8]
 
     def _libraries(self, words: Iterable[int]) -> Iterator[str]:
         for code in filter(None, map(self._memory.code_at, filter(None, words))):

@@ -12,7 +12,19 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from nbcpu.recording.events import Activity, Event, Frame, LibrarySeen, Limit, Limited, Target, ThreadSample, clock
+from nbcpu.recording.events import (
+    Activity,
+    Event,
+    Frame,
+    LibrarySeen,
+    Limit,
+    Limited,
+    Native,
+    NativeSamples,
+    Target,
+    ThreadSample,
+    clock,
+)
 from nbcpu.recording.probes.code_objects import TORN, Code
 from nbcpu.recording.probes.counters import TrackedProcess, TrackedThread
 from nbcpu.recording.probes.native_stack import NativeStack
@@ -69,7 +81,7 @@ class StackProbe:
         self._unsettled: list[_Process] = []  # young ones, which are tried or listed again at each sample
         self._samples: list[ThreadSample] = []
         self._began = self._tells_waits = False
-        self._turn = 0
+        self._guesses: dict[int, list[tuple[float, Native | None]]] = {}
 
     @property
     def has_threads(self) -> bool:
@@ -98,9 +110,8 @@ class StackProbe:
         self._awake = [thread for thread in threads if thread in awake]
         self._quiet = deque(thread for thread in threads if thread not in awake)
 
-    def sample(self) -> list[ThreadSample]:
+    def sample(self, now: float) -> list[ThreadSample]:
         """A thread that is not among them is as it was."""
-        now = clock()
         for process in self._unsettled:
             self._settle(process, now)
         for thread in self._awake:
@@ -125,6 +136,21 @@ class StackProbe:
             with contextlib.suppress(*TORN):
                 return LibrarySeen(thread.process.native.library(thread.state), key)
         return None
+
+    def guess_function(self) -> None:
+        """Of one of the threads that the last sample found in native code, for where perf is denied."""
+        threads = [each for each in self._awake if each.last.activity is Activity.NATIVE and not each.is_gone]
+        if threads and (native := (thread := random.choice(threads)).process.native):
+            with contextlib.suppress(*TORN):
+                guess = thread.read_at, native.function(thread.state)
+                self._guesses.setdefault(thread.last.key, []).append(guess)
+
+    def take_guesses(self) -> dict[int, NativeSamples]:
+        guesses, self._guesses = self._guesses, {}
+        return {
+            key: NativeSamples([at for at, _ in each], [native for _, native in each], [False] * len(each), True)
+            for key, each in guesses.items()
+        }
 
     def close(self) -> None:
         for process in self._processes.values():
@@ -203,7 +229,7 @@ class StackProbe:
             process.python = Python(
                 process.files.enter_context(memory.kept_open()), symbols, self._is_cell, self._codes
             )
-            process.native, process.refusal = NativeStack(memory, process.python), None
+            process.native, process.refusal = NativeStack(process.memory or memory, process.python), None
         except TORN as error:
             process.files.close()
             process.refusal = str(error) if isinstance(error, RefusedError) else None

@@ -30,6 +30,7 @@ _NEIGHBOURS = 16  # earlier samples, any of which can show that a pool's neutral
 _MOST_ADDRESSES = 20_000  # that are remembered for a pool
 _WAITING_SHARE = 0.2  # of the sampler's time, for workers that must get a CPU before they can stop
 _RETRY_S = 1.0
+_AT_WORK = 0.2  # of a pool's samples
 
 Item = TypeVar("Item")
 
@@ -39,8 +40,10 @@ class _Pool:
         self.process = process
         self.workers: list[TrackedThread] = []
         self.places: list[tuple[float, Place]] = []  # in this window, with their times
+        self.idle: list[float] = []  # the times in this window at which no worker was found running
         self.verdicts: list[tuple[float, bool]] = []  # of the window just closed: when, and whether it waited
         self.natives: NativeSamples | None = None  # of that window too
+        self.of_caller: NativeSamples | None = None  # who takes a share of the same work
         self.spin_share: float | None = None  # of user time, in the last window that had samples
         self.closed_until = 0.0
         self._codes = CodeCache(process.reader.memory)
@@ -56,7 +59,11 @@ class _Pool:
         self._waited.extend(code.waiting for code in codes)
         judged = [(at, _waits(code, waited), place) for code, (at, place) in zip(codes, places, strict=True)]
         times, waiting = [at for at, _, _ in judged], [waits for _, waits, _ in judged]
-        self.natives = NativeSamples(times, [code.native for code in codes], waiting)
+        self.natives = NativeSamples(times, [code.native for code in codes], waiting, True)
+        working = [None if waits else code.native for code, waits in zip(codes, waiting, strict=True)]
+        tries = len(times) + len(self.idle)
+        if waiting.count(False) > _AT_WORK * tries:
+            self.of_caller = NativeSamples(times + self.idle, working + [None] * len(self.idle), [False] * tries, True)
         user = [(at, waits) for at, waits, place in judged if not place.in_system_call]
         # A pool that waits by sched_yield may be found nowhere else.
         self.verdicts = user or [(at, True) for (at, _), code in zip(places, codes, strict=True) if code.waiting]
@@ -110,9 +117,16 @@ class StopProbe:
 
     def close_window(self) -> None:
         for pool in self._pools.values():
-            pool.verdicts, pool.natives = [], None
+            pool.verdicts, pool.natives, pool.of_caller = [], None, None
             if pool.places:
                 pool.close_window()
+            pool.idle = []
+
+    def natives_of_caller(self, process: TrackedProcess) -> NativeSamples | None:
+        """What its Python threads ran in native code, if they kept a pool at work in the window."""
+        return next(
+            (pool.of_caller for pool in self._pools.values() if pool.process is process and pool.of_caller), None
+        )
 
     def knows(self, thread: TrackedThread) -> bool:
         pool = self._pools.get((thread.process, thread.runtime))
@@ -143,6 +157,7 @@ class StopProbe:
                 if thread.ended is None and (place := self._stopper.place_of(pool.process.pid, thread.tid)):
                     pool.places.append((now, place))
                     return
+            pool.idle.append(now)
         except RefusedError as error:
             pool.closed_until = math.inf if error.lasting else now + _RETRY_S
             pool.places, pool.spin_share = [], None

@@ -5,9 +5,23 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from nbcpu.model.threads import is_pool
-from nbcpu.recording.events import UNLISTED, Event, Limit, Limited, Slept, Span, Started, Target, Usage, Window, clock
+from nbcpu.recording.events import (
+    UNLISTED,
+    Event,
+    Limit,
+    Limited,
+    NativeSamples,
+    Slept,
+    Span,
+    Started,
+    Target,
+    Usage,
+    Window,
+    clock,
+)
 from nbcpu.recording.probes.counters import Depth, TrackedProcess, TrackedThread
 from nbcpu.recording.probes.exited import ExitedThreadAccounting
 from nbcpu.recording.probes.gpu import GpuProbe, our_share
@@ -234,7 +248,11 @@ class Workload:
             unsampled.append(thread)
             if perf and thread.ended is None and thread.window_s > perf.rings.fine_s:
                 perf.rings.attach(thread, evict=True)
-        usages += self._estimator.usages(unsampled)
+        natives: dict[int, NativeSamples | None] = dict(self.stacks.take_guesses())
+        for thread in unsampled:
+            if self._stops and not is_pool(thread.owner):
+                natives[thread.key] = self._stops.natives_of_caller(thread.process) or natives.get(thread.key)
+        usages += (replace(usage, natives=natives.get(usage.key)) for usage in self._estimator.usages(unsampled))
         if unlisted.cpu > 1e-6:
             span = Span(start, end, None, unlisted.cpu - unlisted.system, 0.0, unlisted.system)
             usages.append(Usage(UNLISTED, [span]))

@@ -43,6 +43,7 @@ COUNTERS = Allowance(0.0015, 0.015, 0.0, 1.0)  # beside the stacks, for threads 
 STOPS = Allowance(0.006, 0.03, 0.0, 1.0)  # of workers, where there is no perf
 BIRTHS = Allowance(0.0005, 0.01, 0.01, 0.25)
 LIBRARIES = Allowance(0.0001, 0.01, 0.03, 1.0)
+FUNCTIONS = Allowance(0.0005, 0.01, 0.0, 1.0)  # native ones, where there is no perf
 WINDOWS = Allowance(0.002, 0.012, 0.1, 2.0)
 
 

@@ -50,7 +50,7 @@ class Session:
         self._window_budget = budget_of(budget.WINDOWS._replace(longest_s=longest_s))
         self._poll_budget = budget_of(budget.COUNTERS._replace(shortest_s=interval_s / 2))
         self._birth_budget, self._library_budget = budget_of(budget.BIRTHS), budget_of(budget.LIBRARIES)
-        self._stop_budget = budget_of(budget.STOPS)
+        self._stop_budget, self._function_budget = budget_of(budget.STOPS), budget_of(budget.FUNCTIONS)
         self._choose_jobs()
         self._spent_s = time.thread_time()  # when samples were last planned, plus what other jobs took since
 
@@ -60,7 +60,9 @@ class Session:
         if now >= planned[-1]:
             if self._workload.has_stops and now >= self._stop_budget.due:
                 self.run(self._stop_budget, self._stop_workers, now)
-            self._samples.append((now, self._stacks.sample(), self.suspended_at))
+            self._samples.append((now, self._stacks.sample(now), self.suspended_at))
+            if self._workload.source == "procfs" and now >= self._function_budget.due:
+                self.run(self._function_budget, self._stacks.guess_function, now)
             if self._allowance is budget.COUNTERS_ALONE:
                 self._workload.poll()
             self._taken += 1
