@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from typing import IO, Any
 
+from nbcpu.model.call_tree import ROOT, CallTree
 from nbcpu.model.codec import LARGEST_NUMBER, from_plain, to_plain
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
@@ -24,6 +25,7 @@ _MOST_BINS = 2**14
 _MOST_CELLS = 2**25  # bins times tracks: a small file must not ask for a huge plot
 _MOST_CORE_TRACKS = 2**14
 _MOST_PARTS = 256
+_MOST_CALLS, _DEEPEST_STACK = 2**18, 1024  # for each host; a recording keeps a quarter of each
 _LONGEST_LIST = 2**20  # a recorded profile with so many rows in one table would be past UNPACK_LIMIT
 
 # Parsed JSON takes up to 25 times its size in memory, if it is all tiny values. A profile is not: its rows spell out
@@ -137,7 +139,31 @@ def _check_profile(profile: Profile) -> None:
             cells += timeline.length * (len(timeline.cores) + len(timeline.threads) + len(timeline.gpus) + 32)
             core_tracks += len(timeline.cores) + 8 * len(timeline.gpus)
             _check_timeline(timeline, len(host.threads))
+        if host.call_tree:
+            _check_call_tree(host.call_tree, len(host.threads))
     _require(cells <= _MOST_CELLS and core_tracks <= _MOST_CORE_TRACKS, "its timeline is too large to draw")
+
+
+def _check_call_tree(tree: CallTree, threads: int) -> None:
+    nodes, rows = len(tree.node_parent), len(tree.node)
+    _require(max(nodes, rows) <= _MOST_CALLS, f"its call tree has more than {_MOST_CALLS} nodes or rows")
+    _require(1e-6 <= tree.slice_s <= 1e7, "its call tree's slice is out of range")
+    is_even = len(tree.node_code) == len(tree.node_line) == nodes
+    is_even &= all(len(column) == rows for column in (tree.thread, tree.slice, *tree.amounts))
+    _require(is_even, "its call tree's columns differ in length")
+    for column, limit, what in (
+        (tree.node_code, len(tree.codes), "names a missing function"),
+        (tree.node, nodes, "names a missing call"),
+        (tree.thread, threads, "names a missing thread"),
+        (tree.slice, _MOST_BINS, "has a time out of range"),
+        *((column, _LARGEST_BIN, "has a number out of range") for column in (tree.node_line, *tree.amounts)),
+    ):
+        _require(not column or 0 <= min(column) <= max(column) < limit, f"its call tree {what}")
+    depths: list[int] = []
+    for node, parent in enumerate(tree.node_parent):
+        _require(ROOT <= parent < node, "its call tree has a call before its caller")
+        depths.append(1 if parent == ROOT else depths[parent] + 1)
+    _require(max(depths, default=0) <= _DEEPEST_STACK, f"it has a stack of more than {_DEEPEST_STACK} calls")
 
 
 def _check_timeline(timeline: Timeline, threads: int) -> None:

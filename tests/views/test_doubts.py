@@ -82,7 +82,7 @@ def recorded(system, *threads, seconds=2.0, others=0.0, unlisted=0.0, unread=(),
 
 
 def verdict(record):
-    return profile_verdict(record).sentence.replace(" 100% of the work was in line 1.", "")
+    return profile_verdict(record).sentence.removesuffix(" 100% of the work was in line 1.")
 
 
 def text_of(record):
@@ -106,7 +106,7 @@ def test_each_system_has_its_capabilities_and_one_python_thread_is_healthy_on_al
     assert load_profile(profile.save(tmp_path / "p.nbcpu")) == record
     said, _, checked = verdict(record).partition(" Checked: ")
     assert (
-        said == "Healthy: the cell kept 0.90 of 2 cores busy, and no problem was found. 100% of the time was in line 1."
+        said == "Healthy: the cell kept 0.90 of 2 cores busy, and no problem was found. 100% of the work was in line 1."
     )
     assert ("spin" in checked, "queueing" in checked) == (system != "psutil", system not in ("gvisor", "psutil"))
 
@@ -188,7 +188,7 @@ def test_a_busy_pool_whose_spin_was_not_measured_is_not_healthy(system):
 
 def test_a_worker_that_could_not_be_stopped_makes_the_spin_an_estimate():
     threads, refused = (MAIN, worker(work=0.9)), Limited(Limit.NO_STOPS, "a debugger holds it", "detach it")
-    assert recorded("stops", *threads).notices == ()
+    assert not any("spin" in notice.lower() for notice in recorded("stops", *threads).notices)
     record = recorded("stops", *threads, unread=[2], more=[refused])
     assert record.capabilities.spin == "estimated"
     assert verdict(record).endswith("Spin could only be estimated, and may be higher. To check it, detach it.")

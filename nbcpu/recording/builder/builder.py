@@ -128,7 +128,7 @@ class Builder:
             gpus=tuple(self._gpus.values()),
             neighbours=self._neighbours,
             marks=kernel.marks if kernel else (),
-            notices=self._notices(summary, capabilities),
+            notices=self._notices(summary, capabilities, threads),
             kind=target.kind,
             title=named_after_process if target.title is None else target.title,
             sources=started.source,
@@ -211,14 +211,20 @@ class Builder:
     def _capabilities(self, summary: Summary, cores: Level, threads: Sequence[Thread]) -> Capabilities:
         if not self._has_windows:
             return Capabilities()
-        calls = self._calls
+        stackless, unnamed = self._unseen(threads)
         return Capabilities(
             spin=cast(Level, summary.spin_method or "unknown"),
             cores=cores,
-            stacks=coverage.of_stacks(threads, self._limits, calls.placed_s if calls.has_stacks else None),
-            symbols=coverage.of_symbols(self._started, threads, calls.native_s, calls.named_s),
+            stacks=coverage.of_stacks(self._limits, self._calls.has_stacks, stackless),
+            symbols=coverage.of_symbols(self._started, self._calls.named_s > 0, unnamed),
             children=coverage.of_children(self._started, threads, self._limits),
         )
+
+    def _unseen(self, threads: Sequence[Thread]) -> tuple[float, float]:
+        """The shares of the CPU time that have no Python stack, and no name for their native function."""
+        calls, cpu_s = self._calls, sum(thread.cpu_s or 0.0 for thread in threads)
+        stackless_s, unnamed_s = cpu_s - calls.placed_s, calls.native_s - calls.named_s
+        return coverage.real_share(stackless_s, threads), coverage.real_share(unnamed_s, threads)
 
     def _summary(self) -> Summary:
         (target, started, _, _, sees), finished = self._started, self._finished
@@ -255,9 +261,11 @@ class Builder:
         unmeasured_s = coverage.beyond_rounding(total.cpu - total.measured, self._threads.total().cpu)
         return "measured" if unmeasured_s <= (1 - coverage.MOST) * total.cpu else "estimated"
 
-    def _notices(self, summary: Summary, sees: Capabilities) -> tuple[str, ...]:
+    def _notices(self, summary: Summary, sees: Capabilities, threads: Sequence[Thread]) -> tuple[str, ...]:
         applies = dict.fromkeys(_OF_SPIN, self._started.visibility.threads and sees.spin != "measured")
         applies[Limit.LINES_FROM_INSIDE] = sees.stacks != "unknown"
         limits = {limit: details for limit, details in self._limits.items() if applies.get(limit, True)}
         measurements = notices.of_measurements(self._started, summary, sees, bool(self._other_s), self._threads.folded)
-        return *self._finished.notices, *notices.of_limits(limits), *(measurements if self._has_windows else ())
+        of_calls = notices.of_calls(self._started, sees, limits, *self._unseen(threads))
+        unseen = (*measurements, *of_calls) if self._has_windows else ()
+        return *self._finished.notices, *notices.of_limits(limits), *unseen

@@ -40,19 +40,21 @@ def of_cores(started: Started, summary: Summary, others_s: float | None) -> Leve
     return "estimated" if started.visibility.threads or not is_crowded else "unknown"
 
 
-def of_stacks(threads: Sequence[Thread], limits: Collection[Limit], placed_s: float | None) -> Level:
-    """`placed_s` is the CPU time that has a Python stack. It is None where no stack was read."""
-    if placed_s is None:
-        return "unknown"
-    missed_s = sum(thread.cpu_s or 0.0 for thread in threads) - placed_s
-    return "estimated" if Limit.LINES_FROM_INSIDE in limits or _is_real_part(missed_s, threads) else "measured"
+def real_share(seconds: float, threads: Sequence[Thread]) -> float:
+    """Of the CPU time; 0 where it is too little to matter."""
+    return seconds / sum(thread.cpu_s or 0.0 for thread in threads) if _is_real_part(seconds, threads) else 0.0
 
 
-def of_symbols(started: Started, threads: Sequence[Thread], native_s: float, named_s: float) -> Level:
-    """The seconds are those known to be in native code, and those of them that have a function's name."""
+def of_stacks(limits: Collection[Limit], has_stacks: bool, stackless: float) -> Level:
+    return (
+        "unknown" if not has_stacks else "estimated" if Limit.LINES_FROM_INSIDE in limits or stackless else "measured"
+    )
+
+
+def of_symbols(started: Started, has_names: bool, unnamed: float) -> Level:
     if started.source != "perf":
-        return "estimated" if named_s else "unknown"
-    return "estimated" if _is_real_part(native_s - named_s, threads) else "measured"
+        return "estimated" if has_names else "unknown"
+    return "estimated" if unnamed else "measured"
 
 
 def of_children(started: Started, threads: Sequence[Thread], limits: Collection[Limit]) -> Level:

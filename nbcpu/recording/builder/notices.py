@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from nbcpu.model.capabilities import Capabilities
 from nbcpu.model.profile import Summary
@@ -41,6 +41,24 @@ _LIMITS = {
 
 def of_limits(limits: Mapping[Limit, list[str]]) -> Iterator[str]:
     return (_LIMITS[limit].format(", ".join(details)) for limit, details in limits.items())
+
+
+def of_calls(
+    started: Started, sees: Capabilities, limits: Collection[Limit], stackless: float, unnamed: float
+) -> Iterator[str]:
+    """The numbers are shares of the CPU time, or 0 if too small to matter."""
+    if Limit.STACKS_UNREAD in limits or Limit.LINES_FROM_INSIDE in limits:
+        return
+    if sees.stacks == "unknown" and started.target.tid is None:
+        why = "no Python was found" if started.visibility.threads else "only Linux lets them be read from outside"
+        yield f"Python's stacks are unknown: {why}."
+    elif sees.stacks != "unknown" and stackless:
+        yield (
+            f"{stackless:.0%} of the CPU time has no Python stack: it was in other programs, "
+            "or in threads and processes that ended before they were sampled."
+        )
+    if sees.symbols == "unknown" and unnamed:
+        yield f"{unnamed:.0%} of the CPU time is in native functions that could not be named without perf."
 
 
 def of_measurements(

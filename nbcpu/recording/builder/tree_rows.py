@@ -94,7 +94,7 @@ class TreeRows:
             if len(self._leaves) > _MOST_LEAVES:
                 self._leaves.clear()
             if native:
-                code = Code(native.function or "(unnamed)", library=native.library)
+                code = Code(native.function or "(no symbol)", library=native.library)
                 node = self._node(self._leaf(path, None), code, 0)
             else:
                 node = ROOT

@@ -60,7 +60,7 @@ class Objects:
             line = _line_in_pairs(code.table, first_line, 2 * instruction)
         else:
             line = _line_in_entries(code.table, first_line, self._position(address, instruction, length))
-        return Frame(code.file, code.name, line, first_line), code.is_resumable
+        return Frame(code.file, code.name, max(line, 0), first_line), code.is_resumable
 
     def text(self, address: int) -> str:
         minor, extra = self._layout.minor, self._layout.extra

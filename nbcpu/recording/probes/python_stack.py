@@ -6,7 +6,7 @@ change while it is read. Each frame is checked against its code, and a stack tha
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -18,10 +18,10 @@ from nbcpu.recording.probes.layouts import GIL_BYTES, NEXT_THREAD, Layout, layou
 from nbcpu.system.process import Memory, ReadMemory, RefusedError
 
 _LIBRARY = re.compile(r"(lib)?python")
-_NAMES = "_PyRuntime", "Py_Version", "Py_NewRef", "PyCode_Type", "_Py_NoneStruct", "PyUnicode_Type", "PyDict_Type"
+_NEEDED = {"_PyRuntime", "PyCode_Type", "_Py_NoneStruct", "PyUnicode_Type", "PyDict_Type"}
 _UNTAGGED = ~3  # from 3.14 on, a frame keeps flags in the lowest bits of an object's address
 _PAGE = 4096
-_TRIES = 3
+_TRIES = 4
 _LAP, _DEEPEST = range(256), 200_000  # frames: between two checks for a circle, and that are read at most
 _MOST_THREADS, _MOST_KNOWN = 20_000, 5000
 _CHECK_EVERY = 64  # walks; code is seldom replaced by other code at the same address, and a check takes a read a frame
@@ -35,10 +35,17 @@ class ThreadState(NamedTuple):
     native_id: int  # 0 in Python 3.10
 
 
+class _YieldedError(Exception):
+    """A generator has yielded since it was found, so it has no caller. Just reading again would miss the quick ones."""
+
+    def __init__(self, frames: Frames) -> None:
+        self.frames = frames
+
+
 def find_python(memory: Memory) -> dict[str, int] | None:
     """The addresses of what a `Python` needs, if the process has one mapped."""
     for mapping in [*memory.code[:1], *(each for each in memory.code if _LIBRARY.match(each.name))]:
-        if "_PyRuntime" in (symbols := memory.exported(mapping, _NAMES)):
+        if (symbols := memory.exported(mapping, (*_NEEDED, "Py_Version", "Py_NewRef"))).keys() >= _NEEDED:
             return symbols
     return None
 
@@ -62,7 +69,8 @@ class Python:
         self._state = struct.Struct(f"{layout.frame}xQ{layout.ident - layout.frame - 8}xQ")
         self._frame, self._in_c_frame = layout.frame_fields, {11: 8, 12: 0}.get(layout.minor)
         self._known: dict[tuple[int, int], tuple[Frame | None, int]] = {}  # by code and instruction
-        self._resumers: dict[int, int] = {}
+        self._resumers: dict[int, int] = {}  # the frame that last called each generator's
+        self._last: dict[ThreadState, Frames] = {}
         self._walks = 0
 
     def newest_thread(self) -> int:
@@ -90,12 +98,19 @@ class Python:
 
     def stack(self, thread: ThreadState, from_cell: bool) -> Frames | None:
         """None once that state is gone. It begins where a worker process does, and `from_cell`, at the cell."""
-        for _ in range(_TRIES - 1):
+        resumed: Frames = ()
+        for _ in range(_TRIES):
             try:
-                return self._walk(thread, from_cell)
+                frames = self._walk(thread, from_cell)
+            except _YieldedError as yielded:
+                resumed = resumed or yielded.frames
             except TORN:
                 continue
-        return self._walk(thread, from_cell)
+            else:
+                return _joined(frames, self._last.get(thread, frames), resumed) if frames and resumed else frames
+        if resumed and thread in self._last:
+            return _joined(self._last[thread], self._last[thread], resumed)
+        raise ValueError("the stack keeps changing")
 
     def raw_frames(self, thread: ThreadState) -> Iterator[tuple[int, int, int]]:
         """The innermost frames' addresses, code and instructions, unchecked. It is slower than `stack`."""
@@ -140,27 +155,24 @@ class Python:
                 key, caller = (values[code_at], values[2]), values[1 - code_at]
                 frame, kind = known.get(key) or self._learn(key)
                 if kind == _RESUMABLE:
-                    caller = self._resumer(address, caller)
+                    if caller:
+                        self._resumers[address] = caller
+                    elif not (caller := self._resumers.get(address)):
+                        raise _YieldedError(tuple(filter(None, (frame, *frames[::-1]))))
                 elif kind == _CELL:  # IPython compiles statement by statement, and the next may get the same addresses
                     frame, kind = self._learn(key)
                 if frame:
                     frames.append(frame)
                 if not (address := 0 if kind == _PROCESS or (kind == _CELL and from_cell) else caller):
                     break
-        return shortened(frames[::-1])
-
-    def _resumer(self, generator: int, caller: int) -> int:
-        """A generator that has yielded since it was found has no caller. Reading again would miss the quick ones."""
-        if caller:
-            self._resumers[generator] = caller
-        elif generator not in self._resumers:
-            raise ValueError("the generator has yielded")
-        return self._resumers[generator]
+        self._last[thread] = shortened(frames[::-1])
+        return self._last[thread]
 
     def _learn(self, key: tuple[int, int]) -> tuple[Frame | None, int]:
-        if len(self._known) + len(self._resumers) > _MOST_KNOWN:
+        if len(self._known) + len(self._resumers) + len(self._last) > _MOST_KNOWN:
             self._known.clear()
             self._resumers.clear()
+            self._last.clear()
         code, frame, is_resumable = key[0] & _UNTAGGED, None, False
         if code not in (0, self.symbols["_Py_NoneStruct"]):  # it has just returned, or marks a call from C
             frame, is_resumable = self.objects.frame(code, key[1])
@@ -169,13 +181,20 @@ class Python:
         return self._known[key]
 
 
+def _joined(now: Frames, before: Frames, resumed: Frames) -> Frames:
+    """Put a generator's frames under the calls that were there both before and after it ran."""
+    shared = itertools.takewhile(
+        lambda pair: pair[0][:2] == pair[1][:2] != resumed[0][:2], zip(now, before, strict=False)
+    )
+    return shortened([*([frame for frame, _ in shared] or now[:1]), *resumed])
+
+
 def _layout(read: ReadMemory, symbols: dict[str, int]) -> Layout:
     minor = (
         read(4, symbols["Py_Version"])[2:3] if "Py_Version" in symbols else bytes([10 if "Py_NewRef" in symbols else 9])
     )
     if not minor:
         raise ValueError("it has ended")
-    with contextlib.suppress(KeyError):
-        if layout := layout_of(minor[0], read, symbols["_PyRuntime"]):
-            return layout
+    if layout := layout_of(minor[0], read, symbols["_PyRuntime"]):
+        return layout
     raise RefusedError("it is not CPython 3.10 to 3.15")

@@ -21,14 +21,11 @@ class TotalsProbe:
         self._peaks: dict[TrackedProcess, int] = {}
 
     def read_peaks(self) -> PeakMemory:
-        """At the end of each window."""
+        """It takes a process's peak with it when it ends, so call this often."""
         before, self._peaks = self._peaks, {}
         for process in self._tree.processes.values():
             peak = before.get(process, 0)
-            may_have_grown = process.active and (
-                not process.reader.memory or any(thread.page_faults for thread in process.threads.values())
-            )
-            if (may_have_grown or not peak) and (use := process.reader.memory_use()):
+            if (process.active or not peak) and (use := process.reader.memory_use()):
                 peak = max(peak, use[0], use[1] if use[1] > self._earlier.get(process, 0) else 0)
             self._peaks[process] = peak
         return PeakMemory({each.pid: peak for each, peak in self._peaks.items() if peak > before.get(each, 0)})

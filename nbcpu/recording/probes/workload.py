@@ -113,6 +113,9 @@ class Workload:
             running = [thread for thread in self._tree.threads() if thread.busy and thread.info.running]
             self._estimator.sample([thread for thread in running if not (self._stops and self._stops.knows(thread))])
 
+    def read_memory(self) -> None:
+        self._emit(self._totals.read_peaks())
+
     @property
     def has_stops(self) -> bool:
         return self._stops is not None
@@ -141,7 +144,6 @@ class Workload:
         gpus = self._gpus.read(start, end, tree.processes) if self._gpus else []
         window = Window(start, end, self._usages(start, end, last, busy_s, our_share(gpus)), busy_s, perf_times)
         self._report_threads()
-        self._emit(self._totals.read_peaks())
         self._emit(window)
         self._emit(Slept(end - start, self._sleep.read(tree.threads())))
         for used in gpus:
@@ -167,6 +169,7 @@ class Workload:
         if self._perf:
             self._perf.rings.refine_for_tail()
         self._emit(self._totals.read())
+        self.read_memory()
         for pid, process in self._tree.processes.items():
             describes_itself = pid == self.target.pid and self.target.tid is not None
             if not describes_itself and pid not in self._tree.hidden and (process.active or not process.reader.memory):

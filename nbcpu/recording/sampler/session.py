@@ -51,6 +51,7 @@ class Session:
         self._poll_budget = budget_of(budget.COUNTERS._replace(shortest_s=interval_s / 2))
         self._birth_budget, self._library_budget = budget_of(budget.BIRTHS), budget_of(budget.LIBRARIES)
         self._stop_budget, self._function_budget = budget_of(budget.STOPS), budget_of(budget.FUNCTIONS)
+        self._memory_budget = budget_of(budget.MEMORY)
         self._choose_jobs()
         self._spent_s = time.thread_time()  # when samples were last planned, plus what other jobs took since
 
@@ -126,7 +127,7 @@ class Session:
     def _choose_jobs(self) -> None:
         self._choose_allowance()
         workload, (least, most) = self._workload, _ONE_BUSY_CORE
-        self._jobs = [(self._birth_budget, workload.look_for_births)]
+        self._jobs = [(self._birth_budget, workload.look_for_births), (self._memory_budget, workload.read_memory)]
         if self._stacks.has_threads and workload.needs_polls:
             self._jobs.append((self._poll_budget, workload.poll))
         if (
