@@ -77,6 +77,7 @@ class Kernel:
     def __init__(self, env=None, *, cwd=None, prefix=(), load=True, python=sys.executable):
         command = [python, "-m", "ipykernel_launcher", "--HistoryManager.hist_file=:memory:"]
         self.widgets = {}  # the state of every open widget, by its id
+        self.updates = {}  # the latest data of every display that was updated, by its id
         self._runs = {}
         self.manager = KernelManager()
         self.manager._kernel_spec = KernelSpec(argv=[*prefix, *command, "-f", "{connection_file}"], language="python")
@@ -173,6 +174,8 @@ class Kernel:
     def _take(self, message):
         kind, content = message["msg_type"], message["content"]
         run = self._runs.get(message["parent_header"].get("msg_id"))
+        if kind == "update_display_data":
+            self.updates[content["transient"]["display_id"]] = content["data"]
         if kind == "comm_open":
             self.widgets[content["comm_id"]] = content["data"].get("state", {})
         elif kind == "comm_msg":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from nbcpu.experiments.kernel_settings import KernelSettings, changed_variables
+from nbcpu.experiments.kernel_settings import KernelSettings, changed_variables, is_placed_by_runtime
 from nbcpu.experiments.trials.jobs import SPLIT, Job, jobs_for
 from nbcpu.experiments.trials.state import KernelState
 from nbcpu.model.cpus import Cpus
@@ -12,7 +12,6 @@ from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import JobRecipe, Recipe
 from nbcpu.runtimes.environment import count_in, start_environment
 from nbcpu.runtimes.traits import resize_code
-from nbcpu.runtimes.variables import UNBOUND
 from nbcpu.system import current_system
 from nbcpu.system.affinity import thread_masks
 
@@ -46,8 +45,7 @@ def with_live_settings(jobs: Sequence[Job], state: KernelState) -> list[Job]:
     threads = count_in(env.get("OMP_NUM_THREADS"))
     if not set(state.pool_sizes.values()) <= {threads}:  # some pool has another size, which the variables leave it
         threads = None
-    placed_by_runtime = bool(state.pool_masks) or not state.environ_at_load.keys().isdisjoint(UNBOUND)
-    cpus = None if placed_by_runtime or state.mask == state.machine.allowed else state.mask
+    cpus = None if is_placed_by_runtime(state) or state.mask == state.machine.allowed else state.mask
     return [Job(env | job.env, job.threads or threads, job.cpus or cpus) for job in jobs]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -26,10 +25,6 @@ if TYPE_CHECKING:
 Mode = Literal["terminal", "static", "inline", "shared"]  # the last two: BokehJS in each plot, or once for all
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-# Hides the widget's output once its kernel is gone, or a reopened notebook would say "Error displaying widget".
-_HIDE_DEAD_WIDGET = """<style>
-.jp-OutputArea-child:has(.jupyter-widgets):not(:has(.nbcpu-panel)):has(+ * .%s) { display: none }
-</style>"""
 
 
 def view_mode(call: Call) -> Mode:
@@ -79,13 +74,12 @@ def publish_live(panel: Panel, still: dict[str, str] | None = None) -> None:
 
 def publish_still(still: dict[str, str], behind: Panel | None) -> None:
     """A live panel hides its still copy. Where the panel is gone, as in a reopened notebook, the copy shows."""
-    if behind and _in_colab():  # no output can hide another there
-        still = still | {"text/html": folded("A still copy", still["text/html"])}
-    elif behind:
-        name = f"nbcpu-still-{uuid.uuid4().hex[:12]}"
-        behind.hide(name)
-        still = still | {"text/html": f'<div class="{name}">{_HIDE_DEAD_WIDGET % name}{still["text/html"]}</div>'}
-    publish_display_data(still)
+    if behind is None:
+        publish_display_data(still)
+    elif _in_colab():  # no output can hide another there
+        publish_display_data(still | {"text/html": folded("A still copy", still["text/html"])})
+    else:
+        behind.still.publish(still)
 
 
 def _show(call: Call, record: Record, make_panel: Callable[[bool], Panel], *, lead_with_threads: bool = False) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from nbcpu.model.profile import Profile
@@ -11,6 +12,8 @@ from nbcpu.model.tuning import Estimate, Trial, Tuning
 from nbcpu.views.tables import Table, without
 from nbcpu.views.verdict import is_estimated, problems_of
 from nbcpu.views.words import UNKNOWN, about, number, percent, seconds, settings_label, share
+
+_SIZE = re.compile("_THREADS|_NPROC")
 
 Runs = Sequence[tuple[str, Profile]]
 
@@ -22,11 +25,13 @@ def _change(value: float | None, baseline: float | None) -> str:
     return f"{number(ratio)}x" if ratio >= 2 else "±0%" if abs(ratio - 1) < 0.005 else f"{ratio - 1:+.0%}"
 
 
-def runs_table(runs: Runs, baseline: int = 0, chosen: int | None = None) -> Table:
+def runs_table(runs: Runs, against: Sequence[int | None] | None = None, chosen: int | None = None) -> Table:
+    """`against` has the place of each run's baseline; by default that is the first run."""
+    against = against or [0 if index else None for index in range(len(runs))]
     rows = []
-    for index, (label, profile) in enumerate(runs):
-        summary, base = profile.summary, runs[baseline][1].summary
-        compared = index != baseline and summary.outcome == base.outcome == "ok"
+    for (label, profile), place in zip(runs, against, strict=True):
+        summary, base = profile.summary, runs[place or 0][1].summary
+        compared = place is not None and summary.outcome == base.outcome == "ok"
         problems = [finding.code for finding in problems_of(profile)]
         rows.append(
             [
@@ -43,7 +48,9 @@ def runs_table(runs: Runs, baseline: int = 0, chosen: int | None = None) -> Tabl
             ]
         )
     columns = ["run", "in force", "wall", "", "CPU", "", "cores", "spin", "system", "problems"]
-    note = f"Changes are against {runs[baseline][0]}, from one run each." if runs[1:] else ""
+    names = list(dict.fromkeys(runs[place][0] for place in against if place is not None))
+    baseline = f"{' or '.join(names)}, whichever came last before the run" if names[1:] else "".join(names)
+    note = baseline and f"Changes are against {baseline}, from one run each."
     return Table("Runs", columns, "wwnnnnnnnw", rows, note, chosen)
 
 
@@ -124,5 +131,5 @@ def profiles_table(tuning: Tuning) -> Table:
 def _without_repeats(settings: Settings) -> Settings:
     """Without the variables that only say the thread count again."""
     count = str(settings.threads)
-    env = {name: value for name, value in settings.env.items() if not (name.endswith("_THREADS") and value == count)}
+    env = {name: value for name, value in settings.env.items() if not (value == count and _SIZE.search(name))}
     return dataclasses.replace(settings, env=env)

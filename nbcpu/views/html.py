@@ -16,7 +16,7 @@ from nbcpu.model.profile import Profile
 from nbcpu.model.threads import ThreadReport
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.views import layout, plots, png
-from nbcpu.views.comparisons import Runs, profiles_table, runs_of, runs_table, trials_table
+from nbcpu.views.comparisons import profiles_table, runs_of, trials_table
 from nbcpu.views.differences import comparison_title
 from nbcpu.views.layout import Block, Record, Slot, layout_of
 from nbcpu.views.markup import (
@@ -120,8 +120,8 @@ def code_html(title: str, code: str) -> str:
     return fragment(titled(title, code_block(code)))
 
 
-def runs_html(runs: Runs, baseline: int = 0, chosen: int | None = None) -> str:
-    return _html_of(runs_table(runs, baseline, chosen))
+def table_html(table: Table) -> str:
+    return _html_of(table)
 
 
 def trials_html(tuning: Tuning) -> str:

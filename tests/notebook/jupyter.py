@@ -155,5 +155,12 @@ def expect_plots(cell):
     expect(body.locator("canvas").first).to_be_attached()
 
 
+def expect_dead(cell):
+    """The controls say that their kernel has gone, and take no click."""
+    says = "(row) => getComputedStyle(row, '::before').content.includes('no longer work')"
+    cell.page.wait_for_function(says, arg=cell.locator(".nbcpu-controls").first.element_handle())
+    expect(cell.locator(".nbcpu-panel .jupyter-button").first).to_have_css("pointer-events", "none")
+
+
 def slide_to_one(cell):
     cell.locator(".noUi-handle").press("Home")

@@ -7,7 +7,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.notebook.jupyter import expect_plots, press, serve, slide_to_one
+from tests.notebook.jupyter import expect_dead, expect_plots, press, serve, slide_to_one
 
 pytestmark = [pytest.mark.live, pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a pool needs two CPUs")]
 
@@ -122,17 +122,45 @@ def test_the_slider_of_threads_sets_the_kernel(server):
         assert (notebook.errors, notebook.outside) == ([], [])
 
 
-def test_a_reopened_notebook_shows_the_picture_and_the_text(server):
+def test_cancel_passes_a_queued_cell_and_an_edit_does_not_pass_for_what_runs(server):
+    endless = "%%cpuprofile\nos.getpid() == kernel_pid or time.sleep(1000)"
+    with server.open(["%load_ext nbcpu\nimport os, time\nkernel_pid = os.getpid()", endless, "6 * 7"]) as notebook:
+        notebook.run(0)
+        cell = notebook.run(1)
+        cell.locator(notebook.editor).fill("%%cpuprofile\nedited")
+        press(cell, "Re-run")
+        expect(cell).to_contain_text("Running the cell")
+        expect(cell.get_by_text("not later edits: os.getpid() == kernel_pid")).to_be_visible()
+        queued = notebook.run(2, wait=False)
+        expect(queued).to_contain_text("waits for a re-run")
+        press(cell, "Cancel")
+        expect(cell).to_contain_text("Cancelled.")
+        expect(queued).to_contain_text("42")
+
+        notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect_dead(cell)
+        assert notebook.errors == []
+
+
+def test_a_reopened_notebook_shows_the_picture_the_text_and_the_reruns(server):
     hostile = "time.sleep(0.5)  # </script><img src=x onerror=\"console.error('ran')\"> $x$"
     with server.open(["%load_ext nbcpu\nimport time", f"%%cpuprofile\n{hostile}"], name="saved.ipynb") as notebook:
         notebook.run(0)
-        expect_plots(notebook.run(1))
+        cell = notebook.run(1)
+        expect_plots(cell)
+        for run, policy in (("Run 1", "passive"), ("Run 2", "active")):
+            cell.get_by_label("Wait policy").select_option(policy)
+            press(cell, "Re-run")
+            row_of(cell, run)
+        expect(cell.locator("[class^=nbcpu-still]")).to_contain_text("Run 2")
         notebook.save()
         assert notebook.errors == []
     assert "widgets" not in json.loads(notebook.path.read_text())["metadata"]
     with server.open(None, name="saved.ipynb") as notebook:
         cell = notebook.cell(1)
-        expect(cell.locator("img[src^='data:image/png']")).to_be_visible()
+        expect(cell.locator("img[src^='data:image/png']").first).to_be_visible()
+        for words in ("Baseline", "Run 1", "First run → Run 2"):
+            expect(cell.get_by_text(words, exact=True).first).to_be_visible()
         expect(cell.get_by_text("wall time").first).to_be_visible()
         expect(cell.get_by_text("Error displaying widget")).to_be_attached()
         expect(cell.get_by_text("Error displaying widget")).to_be_hidden()

@@ -7,7 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.kernel import Kernel
-from tests.notebook.jupyter import expect_plots, press, serve
+from tests.notebook.jupyter import expect_dead, expect_plots, press, serve
+from tests.notebook.test_widgets import SLOW_COPY, copy_pid, profiled
 
 PYTHON = os.path.abspath(python) if (python := os.environ.get("NBCPU_TEST_COLAB_PYTHON")) else None
 
@@ -33,6 +34,20 @@ def test_the_magics_await_fail_and_rerun(tmp_path):
         assert kernel.run("%%cpuprofile --fresh --quiet\n!echo {x}").stdout.split() == ["41"]
 
 
+def test_cancel_passes_a_waiting_cell_and_panels_follow_the_kernel(tmp_path):
+    with Kernel(cwd=tmp_path, python=PYTHON) as kernel:
+        kernel.run("import os, time, numpy")
+        view = profiled(kernel, SLOW_COPY)
+        view.click("Re-run")
+        copy_pid(kernel, tmp_path)
+        run = kernel.start("%threads 1 --quiet")
+        kernel.until(lambda: "waits for a re-run" in run.stderr)
+        view.click("Cancel")
+        assert kernel.finish(run).status == "ok"
+        view.wait_for("Cancelled.")
+        kernel.until(lambda: view.state("Threads")["value"] == 1)
+
+
 def test_the_widgets_work_in_the_classic_notebook(tmp_path):
     size = "print('size', threadpoolctl.threadpool_info()[0]['num_threads'])"
     set_up = "%load_ext nbcpu\nimport time, numpy, threadpoolctl\na = numpy.ones((300, 300))"
@@ -45,7 +60,7 @@ def test_the_widgets_work_in_the_classic_notebook(tmp_path):
         cell.locator(".ui-slider-handle").press("Home")
         cell.get_by_label("Wait policy").select_option("passive")
         press(cell, "Re-run")
-        expect(cell.locator("tr", has_text="Run 1")).to_contain_text("1 thread,")
+        expect(cell.get_by_role("row", name="Run 1")).to_contain_text("1 thread,")
         cell.get_by_role("button", name="Baseline").click()
         expect(cell).to_contain_text("Showing Baseline")
         cell.locator(".ui-slider-handle").press("Home")
@@ -53,3 +68,6 @@ def test_the_widgets_work_in_the_classic_notebook(tmp_path):
         expect(cell).to_contain_text("Set to 1 thread")
         expect(notebook.run(2)).to_contain_text("size 1")
         assert (notebook.errors, notebook.outside) == ([], [])
+        expect(cell.locator("[class^=nbcpu-still]")).to_contain_text("Run 1")
+        notebook.page.evaluate("Jupyter.notebook.kernel.restart()")
+        expect_dead(cell)

@@ -15,5 +15,7 @@ def test_a_still_copy_is_not_shown_beside_its_panel(in_colab, monkeypatch):
     if in_colab:
         monkeypatch.setitem(sys.modules, "google.colab", mock.Mock())
     showing.publish_still({"text/html": "<p>copy</p>"}, panel)
-    html = published[0]["text/html"]
-    assert ("<p>copy</p>" in html, html.startswith("<details>"), panel.hide.called) == (True, in_colab, not in_colab)
+    folded = [
+        bundle["text/html"].startswith("<details>") and "<p>copy</p>" in bundle["text/html"] for bundle in published
+    ]
+    assert (folded, panel.still.publish.called) == ([True] * in_colab, not in_colab)

@@ -40,11 +40,11 @@ def test_a_rerun_adds_a_baseline_and_a_run_on_a_copy(kernel):
     view.wait_for("policy PASSIVE [1, 1]")
     settle(view)
     assert runs(view) == ["First run", "Baseline", "Run 1"]
-    assert "Run 1: passive" in view.html
+    assert "Showing Run 1: " in view.html
     assert kernel.value("items") == [1]
     view.set("Show", "Baseline")
     view.wait_for("Showing Baseline")
-    assert "Run 1: passive" not in view.html
+    assert "Showing Run 1" not in view.html
 
 
 @pytest.mark.cpu
@@ -83,15 +83,29 @@ def test_a_rerun_can_be_ended(kernel, tmp_path, how):
     assert kernel.profile("pass")["summary"]["outcome"] == "ok"
 
 
-def test_a_cell_waits_for_a_rerun_and_interrupt_frees_it(kernel, tmp_path):
+@pytest.mark.parametrize(("start", "stop"), [("Re-run", "Interrupt"), ("Re-run", "Cancel"), ("Tune", "Cancel")])
+def test_a_cell_that_waits_for_a_rerun_is_freed(kernel, tmp_path, start, stop):
     view = profiled(kernel, SLOW_COPY)
-    view.click("Re-run")
+    view.click(start)
     copy_pid(kernel, tmp_path)
     run = kernel.start("x = 1")
     kernel.until(lambda: "waits for a re-run" in run.stderr)
-    kernel.interrupt()
-    assert kernel.finish(run, timeout=30).status == "ok"
-    view.wait_for("Cancelled.")
+    kernel.interrupt() if stop == "Interrupt" else view.click("Cancel")
+    assert kernel.finish(run).status == "ok"
+    view.wait_for("Cancelled." if start == "Re-run" else "Interrupted.")
+
+
+def test_a_click_behind_another_panels_run_says_so_and_can_be_withdrawn(kernel, tmp_path):
+    running, waiting = profiled(kernel, SLOW_COPY), profiled(kernel, "pass")
+    running.click("Re-run")
+    copy_pid(kernel, tmp_path)
+    waiting.click("Re-run")
+    waiting.wait_for("Waiting for another panel")
+    waiting.click("Cancel")
+    waiting.wait_for("Cancelled.")
+    assert not running.find("Re-run")
+    running.click("Cancel")
+    settle(running)
 
 
 def test_a_click_waits_for_a_cell_that_awaits(kernel):

@@ -18,7 +18,7 @@ from nbcpu.notebook.widgets.parts import button, label, replace_children, row, s
 from nbcpu.views.html import code_html, message_html
 
 if TYPE_CHECKING:
-    from nbcpu.api.rerun import Progress
+    from nbcpu.api.rerun import KernelSettings, Progress
 
 _MOST_OUTPUT = 8000  # characters; the end of a re-run's output is kept
 _COUNT_S = 1.0
@@ -30,6 +30,7 @@ class Activity:
         self.buttons: list[ipywidgets.Button] = []  # those that start a job
         self.after_job: Callable[[], None] = lambda: None
         self.shows_every_notice = False  # else only warnings: the view itself says how often a cell will run
+        self.is_about: KernelSettings | None = None  # the message is true only while the kernel has these settings
         self._notices: set[str] = set()
         self._jobs = jobs
         self._job: Job | None = None
@@ -38,7 +39,7 @@ class Activity:
         self._bar = ipywidgets.FloatProgress(max=1, layout={"width": "180px", "flex": "none"})
         self._doing = ipywidgets.HTML(layout={"margin": "2px 8px"})
         self._cancel = button("Cancel", "Stop; so does Interrupt", self.cancel)
-        self._progress = row(self._cancel, self._bar, self._doing)
+        self._progress = row(self._cancel, self._bar, self._doing).add_class("nbcpu-progress")
         self._message, self._output, self._offers = ipywidgets.HTML(), ipywidgets.HTML(), row()
         self.box = ipywidgets.VBox([self._progress, self._message, self._offers, self._output])
         set_visible(self._progress, False)
@@ -49,44 +50,58 @@ class Activity:
         return self._job is not None
 
     def start(
-        self, doing: str, begin: Callable[[], Wait | None], on_error: Callable[[BaseException], None] | None = None
+        self,
+        doing: str,
+        begin: Callable[[], Wait | None],
+        on_error: Callable[[BaseException], None] | None = None,
+        *,
+        is_quick: bool = False,
     ) -> None:
         """A second click, which may arrive before the buttons look disabled, does nothing."""
 
         def begin_and_offer_cancel() -> Wait | None:
+            self._show_progress(doing)
+            set_visible(self._cancel, False)  # nothing stops the main thread's part but Interrupt
             wait = begin()
-            set_visible(self._cancel, wait is not None)  # while the main thread is busy, no click arrives
+            set_visible(self._cancel, wait is not None)
             return wait
 
         def end(error: BaseException | None) -> None:
             self._job = None
-            self.stop_progress()
-            self._draw_output()
-            self.explain(error)
-            if error and on_error:
-                on_error(error)
-            self.after_job()
-            self._enable(True)
+            try:
+                self.stop_progress()
+                self._draw_output()
+                self.explain(error)
+                if error and on_error:
+                    on_error(error)
+                self.after_job()
+            finally:
+                self._enable(True)
 
         if self._job is None:
-            self._job = Job(begin_and_offer_cancel, end)
+            self._job = Job(begin_and_offer_cancel, end, is_quick, self._cancel.model_id)
+            queues = self._jobs.busy and not is_quick
             self._enable(False)
             self.clear()
-            set_visible(self._cancel, False)
-            self.start_progress(doing)
+            set_visible(self._cancel, queues)
+            self.start_progress("Waiting for another panel's run to end" if queues else doing)
             self._jobs.submit(self._job)
 
     def cancel(self) -> None:
         if job := self._job:
-            job.cancel.set()
-            self._doing.value = label("Cancelling…")
+            self._show_progress("Cancelling…", self._bar.value)
+            self._jobs.cancel(job)
+
+    def refresh(self, kernel: KernelSettings) -> None:
+        if self.is_about and kernel.changes_since(self.is_about):
+            self.clear()
 
     def start_progress(self, doing: str) -> None:
         self._show_progress(doing)
         set_visible(self._progress, True)
 
     def _show_progress(self, doing: str, fraction: float | None = None) -> None:
-        self._doing.value = label(doing)
+        self._doing.value = label("Cancelling…" if self._job and self._job.cancel.is_set() else doing)
         self._bar.value = fraction or 0
 
     def follow(self, progress: Progress, before: str = "") -> None:
@@ -95,7 +110,7 @@ class Activity:
             self._notices.add(progress.notice)
             self.say(progress.notice, problem=progress.warns)
 
-    def count_down(self, progress: Progress, before: str) -> None:
+    def count_down(self, progress: Progress, before: str = "") -> None:
         """As `follow`, and on from there by the clock: a run says nothing until it ends."""
         self._stop_counting.set()
         self._stop_counting = stop = threading.Event()
@@ -106,7 +121,7 @@ class Activity:
             while not stop.wait(_COUNT_S):
                 left_s = expected_s - (time.monotonic() - began)
                 if left_s <= 0:
-                    self._show_progress(before + progress.message, self._bar.value)
+                    self._show_progress(f"{before}{progress.message}, for longer than expected", self._bar.value)
                     return
                 self.follow(replace(progress, fraction=1 - (1 - start) * left_s / expected_s, left_s=left_s), before)
 
@@ -119,6 +134,7 @@ class Activity:
 
     def clear(self) -> None:
         self._message.value = self._output.value = self._printed = ""
+        self.is_about = None
         self._notices.clear()
         replace_children(self._offers, [])
 

@@ -9,7 +9,7 @@ import ipywidgets
 
 from nbcpu.api.tuning import Progress, Tuning
 from nbcpu.notebook.widgets.panel import Panel
-from nbcpu.notebook.widgets.parts import button, label, row
+from nbcpu.notebook.widgets.parts import CONTROLS, button, label, row
 from nbcpu.views import html
 
 Search = Callable[[Callable[[Progress], None]], Tuning]
@@ -31,7 +31,7 @@ class ClusterTuningPanel(Panel):
             "Tune", "Run this cell many times on the cluster", lambda: self.activity.start("Starting", begin), main=True
         )
         self.activity.buttons = [tune]
-        self._question.children = [ipywidgets.HTML(label(risk)), row(tune)]
+        self._question.children = [ipywidgets.HTML(label(risk)), row(tune).add_class(CONTROLS)]
 
     def run(self, search: Search) -> Tuning:
         self.activity.start_progress("Reaching the workers")

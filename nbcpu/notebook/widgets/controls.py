@@ -8,9 +8,10 @@ from typing import Any
 
 import ipywidgets
 
+from nbcpu.api.rerun import KernelSettings
 from nbcpu.model.machine import Machine
 from nbcpu.model.settings import WAIT_POLICIES, Settings, parse_affinity
-from nbcpu.notebook.widgets.parts import label, row, set_visible
+from nbcpu.notebook.widgets.parts import CONTROLS, label, row, set_visible
 
 _TOOLTIP = "tooltip" if "tooltip" in ipywidgets.IntSlider.class_traits() else "description_tooltip"  # in ipywidgets 7
 
@@ -19,19 +20,17 @@ def _labelled(description: str, tooltip: str) -> dict[str, Any]:
     return {"description": description, _TOOLTIP: tooltip, "style": {"description_width": "initial"}}
 
 
-def threads_slider(machine: Machine) -> ipywidgets.IntSlider:
-    allowed = len(machine.allowed)
+def _threads_slider(machine: Machine) -> ipywidgets.IntSlider:
     return ipywidgets.IntSlider(
         **_labelled("Threads", "Threads in each pool"),
-        value=allowed,
         min=1,
-        max=max(allowed, 2),
+        max=max(len(machine.allowed), 2),
         continuous_update=False,
         layout={"width": "260px"},
     )
 
 
-def affinity_box(machine: Machine) -> ipywidgets.Combobox:
+def _affinity_box(machine: Machine) -> ipywidgets.Combobox:
     """Empty means as it is. A text in it would hide the other suggestions."""
     allowed = set(machine.allowed)
     nodes = sorted({cpu.node for cpu in machine.cpus if cpu.cpu in allowed and cpu.node is not None})
@@ -44,41 +43,46 @@ def affinity_box(machine: Machine) -> ipywidgets.Combobox:
     )
 
 
-class Controls:
-    """A control that was never touched asks for nothing, so that setting stays as the kernel has it."""
+def checked(asked: Settings) -> Settings:
+    """Raises BadValueError for an affinity that cannot be read."""
+    return dataclasses.replace(asked, affinity=parse_affinity(asked.affinity) if asked.affinity else None)
 
-    def __init__(self, machine: Machine, on_touch: Callable[[], None]) -> None:
-        self._asked = Settings()
+
+class Controls:
+    """A control that was not moved asks for nothing, and follows the kernel."""
+
+    def __init__(self, kernel: KernelSettings, on_touch: Callable[[], None]) -> None:
+        self.asked = Settings()  # its affinity is as typed
+        self._kernel, self._on_touch = kernel, on_touch
         self._showing = False
-        self._on_touch = on_touch
-        self._threads = threads_slider(machine)
-        self._wait = ipywidgets.Dropdown(
+        self._threads = _threads_slider(kernel.state.machine)
+        self.wait = ipywidgets.Dropdown(
             **_labelled("Wait policy", "Whether idle pool threads spin (active) or sleep (passive)"),
             options=WAIT_POLICIES,
             layout={"width": "180px"},
         )
-        self._affinity = affinity_box(machine)
+        self._affinity = _affinity_box(kernel.state.machine)
         self._variables = ipywidgets.HTML(layout={"margin": "2px 2px 2px 16px"})
-        self._allowed = len(machine.allowed)
-        for name, control in {"threads": self._threads, "wait": self._wait, "affinity": self._affinity}.items():
+        for name, control in {"threads": self._threads, "wait": self.wait, "affinity": self._affinity}.items():
             control.observe(lambda change, name=name: self._touch(name, change.new), "value")
-        self.box = row(self._threads, self._wait, self._affinity, self._variables)
-        self.box.layout.margin = "10px 0 4px"
+        self.box = row(self._threads, self.wait, self._affinity, self._variables).add_class(CONTROLS)
+        self.show(self.asked)
 
-    def read(self) -> Settings:
-        """Raises BadValueError for an affinity that cannot be read."""
-        text = (self._asked.affinity or "").strip()
-        return dataclasses.replace(self._asked, affinity=parse_affinity(text) if text else None)
+    def refresh(self, kernel: KernelSettings) -> None:
+        self._kernel = kernel
+        self.show(self.asked)
 
-    def show(self, asked: Settings, in_force: Settings) -> None:
-        self._asked, self._showing = asked, True
+    def show(self, asked: Settings) -> None:
+        self.asked, self._showing = asked, True
+        shown = self._kernel.under(asked)
         try:
-            threads = asked.threads or in_force.threads or self._allowed
+            threads = shown.threads or len(self._kernel.state.machine.allowed)
             self._threads.max = max(self._threads.max, threads)
             self._threads.value = threads
-            self._wait.value = next((wait for wait in (asked.wait, in_force.wait) if wait in WAIT_POLICIES), "default")
-            self._affinity.value = asked.affinity or ""
-            self._affinity.placeholder = in_force.affinity or self._affinity.placeholder
+            self.wait.value = shown.wait if shown.wait in WAIT_POLICIES else "default"
+            if self._affinity.value.strip() != (asked.affinity or ""):
+                self._affinity.value = asked.affinity or ""
+            self._affinity.placeholder = self._kernel.in_force.affinity or self._affinity.placeholder
         finally:
             self._showing = False
         changes = [f"`{name}` unset" if value is None else f"`{name}={value}`" for name, value in asked.env.items()]
@@ -87,5 +91,6 @@ class Controls:
 
     def _touch(self, name: str, value: Any) -> None:
         if not self._showing:
-            self._asked = dataclasses.replace(self._asked, **{name: value})
+            value = (value.strip() or None) if name == "affinity" else value
+            self.asked = dataclasses.replace(self.asked, **{name: value})
             self._on_touch()

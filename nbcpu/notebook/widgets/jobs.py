@@ -16,8 +16,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbcpu.notebook.interrupts import on_main_thread
+from nbcpu.notebook.widgets.clicks import ClickWatch
 
 _RETRY_S = 0.25  # for the end of a cell that awaits, during which the event loop still turns
+_POLL_S = 0.1
 
 Wait = Callable[[threading.Event], None]
 
@@ -29,10 +31,12 @@ def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     begin: Callable[[], Wait | None]  # on the main thread; may return the part that waits, until it is cancelled
     end: Callable[[BaseException | None], None]  # gets what either part raised; KeyboardInterrupt for a cancel
+    is_quick: bool = False  # it only reads or sets the kernel, so it need not wait for another job
+    cancel_button: str | None = None  # the id of its model
     cancel: threading.Event = field(default_factory=threading.Event)
 
 
@@ -40,25 +44,50 @@ class Jobs:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._queue: collections.deque[Job] = collections.deque()
+        self._quick: collections.deque[Job] = collections.deque()
         self._current: Job | None = None
+        self._clicks: ClickWatch | None = None
         self._waiter: threading.Thread | None = None
         self._beginning = False
         self._idle_handler: Any = None
 
     def submit(self, job: Job) -> None:
         """From any thread."""
-        self._queue.append(job)
+        (self._quick if job.is_quick else self._queue).append(job)
         self._shell.kernel.io_loop.add_callback(self._advance)
 
+    def cancel(self, job: Job) -> None:
+        """From any thread. A job that has not begun ends at once."""
+
+        def withdraw() -> None:
+            if job in self._queue:
+                self._queue.remove(job)
+                job.end(KeyboardInterrupt())
+
+        job.cancel.set()
+        self._shell.kernel.io_loop.add_callback(withdraw)
+
+    def run_quick_jobs(self) -> None:
+        """On the main thread."""
+        while self._quick:
+            job, error = self._quick.popleft(), None
+            try:
+                job.begin()
+            except BaseException as raised:  # one that reached the event loop would end the kernel
+                error = raised
+            job.end(error)
+
     def wait(self) -> None:
-        """Block until the current job has ended. Interrupt cancels it."""
+        """Block until the current job has ended. Interrupt cancels it, and so does its Cancel button."""
         waiter = self._waiter
         if waiter is None:
             return
         previous = self._catch_interrupt()
         try:
             while waiter.is_alive():
-                waiter.join(1)  # Windows delivers no signal during an endless wait
+                waiter.join(_POLL_S)  # Windows delivers no signal during an endless wait
+                if self._clicks:
+                    self._clicks.poll()
         finally:
             self._release_interrupt(previous)
 
@@ -68,17 +97,20 @@ class Jobs:
 
     def cancel_all(self) -> None:
         self._queue.clear()
+        self._quick.clear()
         if job := self._current:
             job.cancel.set()
         self.wait()
 
     def _advance(self) -> None:
-        if self._current or not self._queue:
-            return
-        if self._shell.displayhook.exec_result is not None:
+        if (self._quick or self._queue) and self._shell.displayhook.exec_result is not None:
             self._shell.kernel.io_loop.call_later(_RETRY_S, self._advance)
             return
+        self.run_quick_jobs()
+        if self._current or not self._queue:
+            return
         job = self._current = self._queue.popleft()
+        self._clicks = ClickWatch(self._shell.kernel, job.cancel_button, job.cancel.set) if job.cancel_button else None
         self._idle_handler = self._catch_interrupt()
         wait, error = self._begin(job)
         if wait:
@@ -114,7 +146,9 @@ class Jobs:
 
     def _start_next(self) -> None:
         self._release_interrupt(self._idle_handler)
-        self._current = self._waiter = None
+        if self._clicks:
+            self._clicks.close()
+        self._current = self._waiter = self._clicks = None
         self._advance()
 
     def _catch_interrupt(self) -> Any:

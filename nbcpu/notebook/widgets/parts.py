@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import ipywidgets
 
+from nbcpu.views.html import message_html
 from nbcpu.views.markup import fragment, paragraph
 
 SHARED = "nbcpu-shared"  # the class of a widget that outlives the views that hold it
+CONTROLS = "nbcpu-controls"  # the class of a row of controls, which says so when its kernel has gone
 
 
 def row(*children: ipywidgets.Widget) -> ipywidgets.HBox:
@@ -46,6 +48,15 @@ def discard(widget: ipywidgets.Widget) -> None:
             part.close()
 
 
+def caption(content: str) -> str:
+    return content and f'<div style="opacity: 0.75; zoom: 0.92">{content}</div>'
+
+
 def label(text: str) -> str:
     """Text between `backticks` is code."""
     return fragment(paragraph(text))
+
+
+def stale_note(changes: list[str], since: str, consequence: str) -> str:
+    said = f"The kernel has changed since {since}: {'; '.join(changes)}. {consequence}"
+    return message_html(said) if changes else ""

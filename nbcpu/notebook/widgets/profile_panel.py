@@ -5,28 +5,32 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets
 
+from nbcpu.api.rerun import KernelSettings, Progress, UncopyableError, UnguardedError, WriteRefusedError
+from nbcpu.api.tuning import TuneRequest, most_runs
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
 from nbcpu.model.settings import Settings
 from nbcpu.notebook.cell import UserCell
 from nbcpu.notebook.widgets.applying import apply
-from nbcpu.notebook.widgets.controls import Controls
+from nbcpu.notebook.widgets.controls import Controls, checked
 from nbcpu.notebook.widgets.jobs import Job, Wait
 from nbcpu.notebook.widgets.panel import Panel
-from nbcpu.notebook.widgets.parts import button, label, replace_children, row
+from nbcpu.notebook.widgets.parts import button, caption, label, replace_children, row, set_visible, stale_note
 from nbcpu.notebook.widgets.reruns import FIRST_RUN, Reruns, Run
 from nbcpu.notebook.widgets.run_list import RunList
 from nbcpu.notebook.widgets.tuning_panel import TuningResult
 from nbcpu.views import html
 from nbcpu.views.layout import Slot
-from nbcpu.views.words import settings_label
+from nbcpu.views.markup import code_block, folded, fragment
+from nbcpu.views.words import clean, settings_label
 
-if TYPE_CHECKING:
-    from nbcpu.api.rerun import Progress
+_OUT_OF_REACH = (
+    "This page was loaded after the cell ran, so saving will not keep these runs. Run the cell again for that."
+)
 
 
 class ProfilePanel(Panel):
@@ -45,26 +49,48 @@ class ProfilePanel(Panel):
         self._inline, self._lead = inline, lead
         self._verdict, self._findings, self._plots = ipywidgets.HTML(), ipywidgets.VBox(), ipywidgets.HTML()
         self._details = ipywidgets.HTML()
-        first = Run(FIRST_RUN, asked, record)
-        parts = [self._verdict, self._findings, self._plots, self._details]
+        self._kernel, self._stale = KernelSettings.read(), ipywidgets.HTML()
+        self._first = first = Run(FIRST_RUN, asked, self._kernel, record)
+        parts = [self._stale, self._verdict, self._findings, self._plots, self._details]
         # Keeping a function's locals for a later re-run would keep alive what the function has let go.
-        self._can_rerun = not (cell.in_function or record.cluster)  # and a copy has no connection to a cluster
+        self._can_rerun = not cell.in_function
         if self._can_rerun:
-            self._runs = RunList(first, self._choose)
+            self._runs = RunList(first, self._show, self._save)
             self._reruns = Reruns(self.registry, cell, first, self.activity, self._runs.add)
             self._reruns.allow_writes = allow_writes
-            self._controls = Controls(record.machine, self._prepare)
-            self._controls.show(asked, record.settings)
-            self._tuning = ipywidgets.VBox()
+            self._controls = Controls(self._kernel, self._touched)
+            self._controls.show(asked)
+            self._controls.box.layout.margin = "10px 0 4px"
+            self._tuned: TuningResult | None = None
+            self._trier: ipywidgets.Button | None = None
+            self._tuning, self._mismatch = ipywidgets.VBox(), ipywidgets.HTML()
+            self._old_copy = row(
+                ipywidgets.HTML(caption(label("Cells have run since your variables were copied for Re-run."))),
+                button("Copy again", "Re-run on your variables as they are now, with a new baseline", self._renew),
+            )
+            set_visible(self._old_copy, False)
+            self.activity.after_job = self._after_job
             self.activity.buttons = [
                 button("Re-run", "Run a copy of the cell with these settings", self._rerun, main=True),
-                button("Tune", "Search for the best settings, on copies of the cell", self._tune),
+                button("Tune", "Search for better settings than these, on copies of the cell", self._tune),
                 button("Apply", "Set these in the kernel", self._apply),
             ]
-            parts += [self._controls.box, row(*self.activity.buttons), _what_a_click_runs(record)]
-            parts += [self.activity.box, self._runs.box, self._tuning]
+            parts += [self._controls.box, row(*self.activity.buttons), _what_a_click_runs(cell, record)]
+            parts += [self._mismatch, self._old_copy, self.activity.box, self._runs.box, self._tuning]
         self._draw(first)
         self.fill(*parts, shared_plots=not inline)
+
+    def refresh(self, kernel: KernelSettings) -> None:
+        super().refresh(kernel)
+        self._kernel = kernel
+        consequence = "Controls that you have not moved follow it. The baseline keeps the first run's settings."
+        changes = [] if self._first.profile.cluster else kernel.changes_since(self._first.kernel)
+        self._stale.value = stale_note(changes, "the first run", consequence * self._can_rerun)
+        if self._can_rerun:
+            self._controls.refresh(kernel)
+            self._qualify()
+            if self._tuned:
+                self._tuned.refresh(kernel)
 
     def close(self) -> None:
         super().close()
@@ -89,69 +115,118 @@ class ProfilePanel(Panel):
             if not self.activity.busy:
                 # The progress bar is under the plots, and may be off the screen.
                 trier.description = "Running…"
-                self.activity.after_job = lambda: trier.set_trait("description", "Try it")
+                self._trier = trier
                 self._try(run, fix)
 
         trier = button("Try it", f"Re-run a copy with {settings_label(fix)}", try_it, main=True)
         return row(text, trier)
 
-    def _choose(self, run: Run) -> None:
+    def _show(self, run: Run, chosen: bool) -> None:
+        """Only the user's own choice of a run moves the controls."""
         self._draw(run)
-        self._controls.show(run.asked, run.profile.settings)
+        if chosen:
+            self._controls.show(self._kernel.repeating(run.asked, run.kernel))
+        self._qualify()
 
-    def _prepare(self) -> None:
+    def _qualify(self) -> None:
+        """Say where the report, or the copy, is not what the controls and the kernel would give now."""
+        shown, asked = self._runs.shown, self._controls.asked
+        # A pool that was loaded meanwhile makes known what was unknown, which is no difference.
+        then = shown.kernel if self._kernel.changes_since(shown.kernel) else self._kernel
+        differs = self._kernel.under(asked) != then.under(shown.asked)
+        self._mismatch.value = (
+            caption(label(f"The report above is not for these settings, but for {shown.label}.")) * differs
+        )
+        set_visible(self._old_copy, self._reruns.is_copy_old and not self.activity.busy)
+
+    def _after_job(self) -> None:
+        if self._trier:
+            self._trier.description, self._trier = "Try it", None
+        self._qualify()
+        self._save()
+
+    def _save(self) -> None:
+        parts = [self._runs.still(), *([self._tuned.still()] if self._tuned else [])]
+        self.still.extend("".join(page for page, _ in parts), "".join(text for _, text in parts))
+
+    def _touched(self) -> None:
         """A touched control means that a re-run is likely. Any trouble shows when it comes."""
-        if not self.activity.busy:
-            self.registry.jobs.submit(Job(lambda: self._reruns.prepare(self._controls.read()), lambda error: None))
+        self._qualify()
+        if not (self.activity.busy or self.registry.jobs.busy):
+            asked = self._controls.asked
+            self.registry.jobs.submit(Job(lambda: self._reruns.prepare(checked(asked), self._kernel), lambda _: None))
 
     def _try(self, run: Run, fix: Settings) -> None:
         named = {name: value for name in ("threads", "wait", "affinity") if (value := getattr(fix, name))}
-        asked = dataclasses.replace(run.asked, env=run.asked.env | fix.env, **named)
-        self._controls.show(asked, run.profile.settings)
+        asked = self._kernel.repeating(run.asked, run.kernel)
+        self._controls.show(dataclasses.replace(asked, env=asked.env | fix.env, **named))
         self._rerun()
 
     def _rerun(self) -> None:
-        self._start_on_copy(lambda: self._reruns.begin(self._controls.read()), self._rerun)
+        self._start_on_copy(self._reruns.begin)
+
+    def _renew(self) -> None:
+        def begin(asked: Settings) -> Wait:
+            self._reruns.drop_copy()
+            return self._reruns.begin(asked)
+
+        self._start_on_copy(begin)
 
     def _tune(self) -> None:
-        self._start_on_copy(self._begin_tuning, self._tune)
+        self._start_on_copy(self._begin_tuning)
 
     def _apply(self) -> None:
-        self.activity.start("Applying", lambda: apply(self._controls.read(), self.activity))
+        asked = self._controls.asked
 
-    def _begin_tuning(self) -> Wait:
-        from nbcpu.api.tuning import TuneRequest
+        def begin() -> None:
+            apply(checked(asked), self.activity, self.registry)
+            self._controls.show(self._kernel.lacking(self._controls.asked))  # what is applied follows the kernel again
 
-        copy = self._reruns.copy()
-        copy.take()
-        result = TuningResult(self.registry, inline=self._inline)
+        self.activity.start("Applying", begin, is_quick=True)
+
+    def _begin_tuning(self, asked: Settings) -> Wait:
+        """The baseline is what is on the screen, on the variables as they are now."""
+        first, kernel = self._first, self.registry.refresh()
+        if self._reruns.is_copy_old:
+            self._reruns.drop_copy()
+        copy = self._reruns.take()
+        copy.adopt(kernel)
+        request = TuneRequest(env=asked.env, base=kernel.lacking(dataclasses.replace(asked, env={})))
+        repeats_first = asked == first.asked and not kernel.changes_since(first.kernel)
+        self._tuned = result = TuningResult(self.registry, kernel, inline=self._inline)
         replace_children(self._tuning, [result.box])
 
         def follow(progress: Progress) -> None:
-            self.activity.follow(progress)
+            self.activity.count_down(progress)
             result.show_rows(progress.tuning)
 
         def wait(cancel: threading.Event) -> None:
-            request = TuneRequest(env=self._reruns.first.asked.env)
-            result.finish(copy.tune(request, on_progress=follow, cancel=cancel)._record)
+            result.finish(copy.tune(request, repeats_first=repeats_first, on_progress=follow, cancel=cancel)._record)
 
         return wait
 
-    def _start_on_copy(self, begin: Callable[[], Wait], again: Callable[[], None]) -> None:
+    def _start_on_copy(self, begin: Callable[[Settings], Wait]) -> None:
+        asked, is_out_of_reach = self._controls.asked, self.still.is_out_of_reach  # as they are at the click
+
+        def start() -> Wait:
+            set_visible(self._old_copy, False)
+            if is_out_of_reach:
+                self.activity.say(_OUT_OF_REACH)
+            return begin(checked(asked))
+
         def allow_writes() -> None:
             self._reruns.allow_writes = True
-            again()
+            self._start_on_copy(begin)
 
         def accept_risk() -> None:
             self._reruns.accepts_risk = True
-            again()
+            self._start_on_copy(begin)
 
         def run_in_place() -> None:
-            self.activity.start("Running in the kernel", lambda: self._reruns.run_in_place(self._controls.read()))
+            now = self._controls.asked
+            self.activity.start("Running in the kernel", lambda: self._reruns.run_in_place(checked(now)))
 
         def offer_a_way_on(error: BaseException) -> None:
-            from nbcpu.api.rerun import UncopyableError, UnguardedError, WriteRefusedError
-
             if self._reruns.baseline is None:
                 self._reruns.drop_copy()  # the next try must see what the user mends meanwhile
             if isinstance(error, WriteRefusedError):
@@ -165,14 +240,16 @@ class ProfilePanel(Panel):
                 )
                 self.activity.offer("Run in place", "Run the cell again, on the kernel's own variables", run_in_place)
 
-        self.activity.start("Copying the cell's inputs", begin, offer_a_way_on)
+        self.activity.start("Copying the cell's inputs", start, offer_a_way_on)
 
 
-def _what_a_click_runs(record: Profile) -> ipywidgets.HTML:
-    from nbcpu.api.tuning import TuneRequest, most_runs
-
+def _what_a_click_runs(cell: UserCell, record: Profile) -> ipywidgets.HTML:
+    """The kernel never learns of an edit, so the text is always named."""
+    lines = [line.strip() for line in cell.source.splitlines() if line.strip()]
+    start = clean(" ⏎ ".join(lines), 60)
+    source = folded(f"Both run the cell as it was, not later edits: {start}", code_block(cell.source.rstrip()))
     text = (
         f"Re-run runs a copy of this cell at most twice, and Tune at most {most_runs(TuneRequest(), record.machine)} "
         "times. What it does to a network service, it does each time."
     )
-    return ipywidgets.HTML(f'<div style="opacity: 0.7; zoom: 0.9">{label(text)}</div>')
+    return ipywidgets.HTML(caption(html.joined(label(text), fragment(source))))

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import gc
+import os
 import sys
 from typing import Any, Protocol
 
 import ipywidgets
 
+from nbcpu.api.rerun import KernelSettings
 from nbcpu.notebook.widgets.jobs import Jobs
 from nbcpu.notebook.widgets.parts import SHARED, discard
 from nbcpu.views.plots import library_html
 
 _MOST_VIEWS = 20  # an older one gives way to its still picture and text
 _MOST_COPIES = 2  # a copy is as large as the user's model
+_SETTLE_S = 0.3  # reading the kernel takes milliseconds, so it waits for the last of several cells
 
 
 class View(Protocol):
+    def refresh(self, kernel: KernelSettings) -> None:
+        """Called on the main thread whenever the kernel may have changed."""
+
+    def mark_dead(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -31,11 +41,15 @@ class Registry:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.jobs = Jobs(shell)
+        self.cells_run = 0
+        self._pid = os.getpid()
         self._views: list[View] = []
         self._closed_views = 0
         self._holders: list[CopyHolder] = []  # the one that was used last comes last
         self._library: ipywidgets.HTML | None = None
         shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        atexit.register(self._at_exit)
 
     @property
     def library(self) -> ipywidgets.HTML:
@@ -53,6 +67,13 @@ class Registry:
             if self._closed_views % _MOST_VIEWS == 0 and gc.isenabled():
                 gc.collect()
 
+    def refresh(self) -> KernelSettings:
+        """On the main thread: read the kernel's settings, and let every view show them."""
+        kernel = KernelSettings.read()
+        for view in self._views:
+            view.refresh(kernel)
+        return kernel
+
     def use_copy(self, holder: CopyHolder) -> None:
         self.forget_copy(holder)
         for other in self._holders:
@@ -66,6 +87,8 @@ class Registry:
 
     def close(self) -> None:
         self.shell.events.unregister("pre_run_cell", self._before_cell)
+        self.shell.events.unregister("post_run_cell", self._after_cell)
+        atexit.unregister(self._at_exit)
         self.jobs.cancel_all()
         while self._views:
             self._views.pop().close()
@@ -75,10 +98,27 @@ class Registry:
     def _before_cell(self, *_: object) -> None:
         """A cell beside a re-run would spoil the timing of both."""
         if self.jobs.busy:
-            print("nbcpu: this cell waits for a re-run to end. Interrupt cancels the re-run.", file=sys.stderr)
+            print("nbcpu: this cell waits for a re-run to end. Cancel or Interrupt ends it now.", file=sys.stderr)
             self.jobs.wait()
+        self.cells_run += 1
+        self.jobs.run_quick_jobs()  # the cell must get the settings that a control already shows
         for holder in self._holders:
             holder.rest()
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:  # a forked child has the handler too
+            for view in self._views:
+                with contextlib.suppress(Exception):
+                    view.mark_dead()
+
+    def _after_cell(self, *_: object) -> None:
+        def refresh(cells_run: int) -> None:
+            if self._views and cells_run == self.cells_run:
+                with contextlib.suppress(Exception):  # nobody asked for it, and a click would report the same error
+                    self.refresh()
+
+        loop = self.shell.kernel.io_loop
+        loop.add_callback(loop.call_later, _SETTLE_S, refresh, self.cells_run)
 
 
 _registry: Registry | None = None

@@ -7,10 +7,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from IPython.utils.capture import capture_output
 
+from nbcpu.api.rerun import CellCopy, KernelSettings, RerunError
 from nbcpu.cells import run_to_end
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.profile import Profile
@@ -22,21 +22,23 @@ from nbcpu.notebook.widgets.jobs import Wait
 from nbcpu.notebook.widgets.registry import Registry
 from nbcpu.views.words import settings_label
 
-if TYPE_CHECKING:
-    from nbcpu.api.rerun import CellCopy
-
-FIRST_RUN, BASELINE = "First run", "Baseline"
+FIRST_RUN, _BASELINE = "First run", "Baseline"
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
     name: str
     asked: Settings
+    kernel: KernelSettings  # gave whatever was not asked for
     profile: Profile
+    baseline: Run | None = None  # what its times are set against
 
     @property
     def label(self) -> str:
-        return f"{self.name}: {settings_label(self.asked, 'the settings of the kernel')}"
+        """The settings as read back, where they could be."""
+        asked, found = self.asked, self.profile.settings
+        had = Settings(found.threads or asked.threads, found.wait or asked.wait, found.affinity or asked.affinity)
+        return f"{self.name}: {settings_label(dataclasses.replace(had, env=asked.env), 'settings unknown')}"
 
 
 class Reruns:
@@ -50,7 +52,12 @@ class Reruns:
         self.allow_writes = self.accepts_risk = False
         self._registry, self._cell, self._activity, self._on_runs = registry, cell, activity, on_runs
         self._copy: CellCopy | None = None
-        self._count = 0
+        self._copied_at: int | None = None  # how many cells had run
+        self._count = self._baselines = 0
+
+    @property
+    def is_copy_old(self) -> bool:
+        return self._copied_at not in (None, self._registry.cells_run)
 
     @property
     def can_run_in_place(self) -> bool:
@@ -66,27 +73,34 @@ class Reruns:
         self._registry.use_copy(self)
         return self._copy
 
-    def prepare(self, asked: Settings) -> None:
-        self.copy().prepare(asked if self.baseline else self.first.asked)
-
-    def begin(self, asked: Settings) -> Wait:
+    def take(self) -> CellCopy:
         copy = self.copy()
         copy.take()
+        if self._copied_at is None:
+            self._copied_at = self._registry.cells_run
+        return copy
+
+    def prepare(self, asked: Settings, kernel: KernelSettings) -> None:
+        self.copy().prepare(*((asked, kernel) if self.baseline else (self.first.asked, self.first.kernel)))
+
+    def begin(self, asked: Settings) -> Wait:
+        first, kernel = self.first, self._registry.refresh()
+        copy = self.take()
 
         def wait(cancel: threading.Event) -> None:
-            from nbcpu.api.rerun import RerunError
-
             done = []  # drawn together at the end: a browser on this machine would draw beside the second run
             try:
                 if self.baseline is None:
-                    profile = self._run(copy, self.first.asked, BASELINE, cancel)
-                    self.baseline = Run(BASELINE, self.first.asked, profile)
+                    name = f"{_BASELINE} {self._baselines + 1}" if self._baselines else _BASELINE
+                    profile = self._run(copy, first.asked, first.kernel, name, cancel)
+                    self.baseline, self._baselines = Run(name, first.asked, first.kernel, profile), self._baselines + 1
                     done.append(self.baseline)
-                if not done or asked != self.first.asked:
-                    done.append(self._number("Run", asked, self._run(copy, asked, f"Run {self._count + 1}", cancel)))
+                if not done or asked != first.asked or kernel.changes_since(first.kernel):
+                    profile = self._run(copy, asked, kernel, f"Run {self._count + 1}", cancel)
+                    done.append(self._number("Run", asked, kernel, profile, self.baseline))
             except RerunError as error:
                 if error.profile and self.baseline:
-                    done.append(self._number("Run", asked, error.profile._record))
+                    done.append(self._number("Run", asked, kernel, error.profile._record, self.baseline))
                 raise
             finally:
                 if done:
@@ -96,13 +110,16 @@ class Reruns:
 
     def run_in_place(self, asked: Settings) -> None:
         live = dataclasses.replace(asked, wait=None, env={})
+        kernel = self._registry.refresh()
         with capture_output() as captured:
             recorded = run_to_end(run_recorded(self._cell, live, self.first.profile.interval_s))
+        self._registry.cells_run += 1
+        self._registry.refresh()
         self._activity.print(captured.stdout + captured.stderr)
         for line in recorded.failures:
             self._activity.say(line, problem=True)
         if recorded.profile:
-            self._on_runs([self._number("In place", live, recorded.profile._record)])
+            self._on_runs([self._number("In place", live, kernel, recorded.profile._record, self.first)])
         if recorded.ending.outcome == "interrupted":
             raise KeyboardInterrupt
         if error := recorded.ending.error:
@@ -114,12 +131,16 @@ class Reruns:
             self._copy.rest()
 
     def drop_copy(self) -> None:
-        copy, self._copy, self.baseline = self._copy, None, None
+        """The next run takes a new one, and still removes the files that earlier runs left."""
+        self._copied_at = self.baseline = None
         self._registry.forget_copy(self)
-        if copy:
-            copy.close()
+        if self._copy:
+            self._copy.close()
 
-    def _run(self, copy: CellCopy, asked: Settings, name: str, cancel: threading.Event) -> Profile:
+    def _run(
+        self, copy: CellCopy, asked: Settings, kernel: KernelSettings, name: str, cancel: threading.Event
+    ) -> Profile:
+        copy.adopt(kernel)
         self._activity.forget_output()
         return copy.run(
             asked,
@@ -129,6 +150,6 @@ class Reruns:
             cancel=cancel,
         )._record
 
-    def _number(self, kind: str, asked: Settings, profile: Profile) -> Run:
+    def _number(self, kind: str, asked: Settings, kernel: KernelSettings, profile: Profile, baseline: Run) -> Run:
         self._count += 1
-        return Run(f"{kind} {self._count}", asked, profile)
+        return Run(f"{kind} {self._count}", asked, kernel, profile, baseline)

@@ -7,67 +7,73 @@ from typing import Any
 
 import ipywidgets
 
+from nbcpu.api.rerun import KernelSettings
 from nbcpu.api.threads import Threads, reset_threads, set_threads, threads
-from nbcpu.model.cpus import format_cpus
-from nbcpu.model.settings import parse_affinity
+from nbcpu.model.settings import Settings
 from nbcpu.model.threads import ThreadReport
 from nbcpu.notebook.interrupts import InterruptHold
-from nbcpu.notebook.widgets.controls import affinity_box, threads_slider
+from nbcpu.notebook.widgets.controls import Controls, checked
 from nbcpu.notebook.widgets.jobs import Job
 from nbcpu.notebook.widgets.panel import Panel
-from nbcpu.notebook.widgets.parts import button, row
-from nbcpu.views.html import threads_html
+from nbcpu.notebook.widgets.parts import button, set_visible, stale_note
+from nbcpu.views.html import static_bundle, threads_html
 
 
 class ThreadsPanel(Panel):
+    """The controls always follow the kernel. The report stays until it is asked for again, and says if it is old."""
+
     def __init__(self, shell: Any, record: ThreadReport) -> None:
         super().__init__(shell)
-        self._showing = False
-        self._report = ipywidgets.HTML()
-        self._threads = threads_slider(record.machine)
-        self._affinity = affinity_box(record.machine)
-        self._show(record)
-        self._threads.observe(lambda change: self._touch(lambda: set_threads(threads=change.new)), "value")
-        self._affinity.observe(lambda change: self._move_to(change.new), "value")
+        self._reported = KernelSettings.read()
+        self._stale, self._report = ipywidgets.HTML(), ipywidgets.HTML(threads_html(record))
+        self._controls = Controls(self._reported, self._touched)
         self.activity.buttons = [
             button("Refresh", "Read the pools and threads again", lambda: self._start("Reading", threads)),
-            button("Reset", "Undo what was set", lambda: self._touch(reset_threads)),
+            button("Reset", "Undo what was set", lambda: self._start("Resetting", reset_threads)),
             button("Check", "Does a heavy parallel product reach every allowed core?", self._check),
         ]
-        self.fill(row(self._threads, self._affinity, *self.activity.buttons), self.activity.box, self._report)
+        self._controls.box.children += tuple(self.activity.buttons)
+        self.refresh(self._reported)
+        self.fill(self._controls.box, self.activity.box, self._stale, self._report)
+
+    def refresh(self, kernel: KernelSettings) -> None:
+        self._controls.refresh(kernel)
+        set_visible(self._controls.wait, kernel.can_set_wait)
+        known = {(pool.library, pool.path) for pool in self._reported.pools}
+        loaded = dict.fromkeys(pool.library for pool in kernel.pools if (pool.library, pool.path) not in known)
+        changes = kernel.changes_since(self._reported) + [f"it has loaded {', '.join(loaded)}"] * bool(loaded)
+        self._stale.value = stale_note(changes, "this report", "Press Refresh for a new one.")
 
     def _check(self) -> None:
-        self._start("Running a parallel product", lambda: threads(check=True))
-
-    def _move_to(self, text: str) -> None:
-        if text.strip():
-            self._touch(lambda: set_threads(affinity=parse_affinity(text)))
+        self.activity.start("Running a parallel product", lambda: self._show(threads(check=True)))
 
     def _start(self, doing: str, read: Callable[[], Threads]) -> None:
-        self.activity.start(doing, lambda: self._show(read()._record))
+        self.activity.start(doing, lambda: self._change(read), is_quick=True)
 
-    def _touch(self, change: Callable[[], Threads]) -> None:
+    def _touched(self) -> None:
         """Every change is queued, however quickly they come: the last one must be the one in force."""
+        asked = self._controls.asked
 
         def begin() -> None:
             self.activity.clear()
-            with InterruptHold():
-                record = change()._record
-            self._show(record)
+            wanted = checked(asked)
+            self._change(lambda: set_threads(wanted.threads, wanted.affinity, wanted.wait))
 
-        if not self._showing:
-            self.registry.jobs.submit(Job(begin, self.activity.explain))
+        def end(error: BaseException | None) -> None:
+            self.activity.explain(error)
+            if self._controls.asked is asked:  # else it has been moved again since
+                self._controls.show(Settings())
 
-    def _show(self, record: ThreadReport) -> None:
-        self._report.value = threads_html(record)
-        sizes = [pool.threads for pool in record.pools if pool.settable and pool.threads]
-        main = next((thread.affinity for thread in record.threads if thread.owner == "main"), None)
-        self._showing = True
-        try:
-            if sizes:
-                self._threads.max = max(self._threads.max, *sizes)
-                self._threads.value = max(sizes)
-            self._affinity.value = ""
-            self._affinity.placeholder = format_cpus(main or record.machine.allowed)
-        finally:
-            self._showing = False
+        if asked != Settings():
+            self.registry.jobs.submit(Job(begin, end, is_quick=True))
+
+    def _change(self, change: Callable[[], Threads]) -> None:
+        with InterruptHold():
+            result = change()
+        self._show(result)
+
+    def _show(self, result: Threads) -> None:
+        self._report.value = threads_html(result._record)
+        self._reported = self.registry.refresh()
+        self.refresh(self._reported)
+        self.still.replace(static_bundle(result._record))

@@ -3,81 +3,113 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets
 
+from nbcpu.api.rerun import KernelSettings, Progress
+from nbcpu.api.tuning import KernelExistsError, install_kernel
+from nbcpu.model.settings import Settings
 from nbcpu.model.tuning import Recipe, Tuning
 from nbcpu.notebook.widgets.activity import Activity
 from nbcpu.notebook.widgets.applying import apply
 from nbcpu.notebook.widgets.panel import Panel
-from nbcpu.notebook.widgets.parts import button, row
+from nbcpu.notebook.widgets.parts import CONTROLS, button, row, stale_note
 from nbcpu.notebook.widgets.registry import Registry
 from nbcpu.views import html
 from nbcpu.views.layout import Slot
+from nbcpu.views.words import settings_label
 
-if TYPE_CHECKING:
-    from nbcpu.api.rerun import Progress
+_KERNEL_NAME = "nbcpu-tuned"
 
 
 class TuningResult:
-    """Part of the view of `%%cputune`, and of a profile's after Tune."""
+    """Part of the view of `%%cputune`, and of a profile's after Tune. `kernel` is as the search finds it."""
 
-    def __init__(self, registry: Registry, *, inline: bool) -> None:
-        self._inline = inline
+    def __init__(self, registry: Registry, kernel: KernelSettings, *, inline: bool) -> None:
+        self._registry, self._kernel, self._inline = registry, kernel, inline
+        self._record: Tuning | None = None
         self._activity = Activity(registry.jobs)
-        self._verdict, self._plots, self._table = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
+        self._stale, self._verdict, self._plots, self._table = (ipywidgets.HTML() for _ in range(4))
         self._buttons, self._recipe, self._profiles = row(), ipywidgets.HTML(), ipywidgets.HTML()
-        parts = [self._verdict, self._plots, self._table, self._buttons, self._activity.box, self._recipe]
+        parts = [self._stale, self._verdict, self._plots, self._table, self._buttons, self._activity.box, self._recipe]
         self.box = ipywidgets.VBox([*parts, self._profiles], layout={"margin": "8px 0 0"})
+
+    def still(self) -> tuple[str, str]:
+        """Once the search has ended: the HTML and the text for the saved notebook."""
+        bundle = html.static_bundle(self._record) if self._record else None
+        return (bundle["text/html"], f"\n\n{bundle['text/plain']}") if bundle else ("", "")
+
+    def refresh(self, kernel: KernelSettings) -> None:
+        self._activity.refresh(kernel)
+        changes = kernel.changes_since(self._kernel)
+        self._stale.value = stale_note(changes, "this search", "Its baseline had the earlier settings.")
 
     def show_rows(self, record: Tuning | None) -> None:
         if record:
             self._table.value = html.trials_html(record)
 
     def finish(self, record: Tuning) -> None:
+        self._record = record
         parts = html.sections(record, inline=self._inline)
-        self._verdict.value, self._plots.value = parts[Slot.OPENING], parts[Slot.PLOTS]
+        base = record.baseline.settings
+        named = settings_label(Settings(base.threads, base.wait, base.affinity), "")
+        unapplied = named and html.message_html(f"The baseline had {named} from the controls, unlike the kernel.")
+        self._verdict.value, self._plots.value = html.joined(parts[Slot.OPENING], unapplied), parts[Slot.PLOTS]
         self._table.value, self._profiles.value = parts[Slot.DETAILS], parts[Slot.COMPARISON]
         self._recipe.value = parts[Slot.RECIPE]
-        if not record.improved or record.recipe.jobs:  # each job has a recipe of its own, and none is this kernel
+        # With several jobs, each has a recipe of its own, and none is this kernel.
+        if not (record.improved or (named and not record.failure)) or record.recipe.jobs:
             return
-        set_best = functools.partial(apply, record.best.settings, self._activity)
-        install = functools.partial(self._install, record.recipe)
-        self._activity.buttons = [
-            button(
-                "Apply best", "Set these in the kernel", lambda: self._activity.start("Applying", set_best), main=True
-            ),
+        buttons = [
+            button("Apply best", "Set these in the kernel", lambda: self._apply(record.best.settings), main=True)
         ]
         if record.recipe.env or record.recipe.code:
-            self._activity.buttons += [
-                button("Install kernel", "Add a kernel that starts with these settings", install)
-            ]
-        self._buttons.children = self._activity.buttons
+            tooltip = "Add a kernel that starts with these settings"
+            buttons.append(button("Install kernel", tooltip, lambda: self._install(record.recipe, _KERNEL_NAME)))
+        self._activity.buttons = self._buttons.add_class(CONTROLS).children = buttons
 
-    def _install(self, recipe: Recipe) -> None:
+    def _apply(self, best: Settings) -> None:
+        def begin() -> None:
+            apply(self._registry.refresh().repeating(best, self._kernel), self._activity, self._registry)
+
+        self._activity.start("Applying", begin, is_quick=True)
+
+    def _install(self, recipe: Recipe, name: str, *, replace: bool = False) -> None:
         def install() -> None:
-            from nbcpu.api.tuning import install_kernel
+            folder = install_kernel(recipe, name, replace=replace)
+            self._activity.say(
+                f"Installed the kernel `{name}` in `{folder}`. Choose it under Kernel, Change Kernel; "
+                "the list may take a minute to show it."
+            )
 
-            folder = install_kernel(recipe, replace=True)
-            self._activity.say(f"Installed a tuned kernel in `{folder}`. Choose it under Kernel, Change Kernel.")
+        def ask(error: BaseException) -> None:
+            if isinstance(error, KernelExistsError):
+                if error.can_replace:
+                    overwrite = functools.partial(self._install, recipe, name, replace=True)
+                    self._activity.offer("Replace it", f"Overwrite {name}", overwrite)
+                beside = functools.partial(self._install, recipe, error.free_name)
+                self._activity.offer("Keep both", f"Install this one as {error.free_name}", beside)
 
-        self._activity.start("Installing", install)
+        self._activity.start("Installing", install, ask, is_quick=True)
 
 
 class TuningPanel(Panel):
-    """`%%cputune` keeps the kernel busy, so no click on a Cancel button would arrive: Interrupt stops it."""
+    """`%%cputune` is a running cell, and Interrupt stops it like any other."""
 
     def __init__(self, shell: Any, *, inline: bool) -> None:
         super().__init__(shell)
-        self._result = TuningResult(self.registry, inline=inline)
+        self._result = TuningResult(self.registry, KernelSettings.read(), inline=inline)
         self.activity.shows_every_notice = True
         self.activity.start_progress("Copying the cell's inputs")
         self.activity.say("Interrupt the kernel to stop. The results so far are kept.")
         self.fill(self.activity.box, self._result.box, shared_plots=not inline)
 
+    def refresh(self, kernel: KernelSettings) -> None:
+        self._result.refresh(kernel)
+
     def follow(self, progress: Progress) -> None:
-        self.activity.follow(progress)
+        self.activity.count_down(progress)
         self._result.show_rows(progress.tuning)
 
     def finish(self, record: Tuning) -> None:

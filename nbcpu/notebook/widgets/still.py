@@ -1,0 +1,50 @@
+"""The output behind a panel, which is all that a saved notebook keeps of it. Runs in the kernel."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from IPython.display import publish_display_data
+
+Bundle = dict[str, str]
+
+# Hides the widget's output once its kernel is gone, or a reopened notebook would say "Error displaying widget".
+_HIDE_DEAD_WIDGET = """<style>
+.jp-OutputArea-child:has(.jupyter-widgets):not(:has(.nbcpu-panel)):has(+ * .%s) { display: none }
+</style>"""
+
+
+class StillCopy:
+    """Its panel hides the class `name`, so the copy shows wherever the panel is gone."""
+
+    def __init__(self, shell: Any) -> None:
+        self.name = f"nbcpu-still-{uuid.uuid4().hex[:12]}"
+        self.first: Bundle | None = None  # None until it is published; Colab keeps the widgets themselves instead
+        self._shell = shell
+        self._page = self._sender()
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Ask in a widget's callback. A page that was loaded later no longer knows which output to update."""
+        return self.first is not None and self._sender() != self._page
+
+    def publish(self, bundle: Bundle) -> None:
+        self.first = bundle
+        self._send(bundle, update=False)
+
+    def replace(self, bundle: Bundle) -> None:
+        if self.first is not None:
+            self._send(bundle, update=True)
+
+    def extend(self, html: str, text: str) -> None:
+        """What was first published, and then this."""
+        if first := self.first:
+            self.replace(first | {"text/html": first["text/html"] + html, "text/plain": first["text/plain"] + text})
+
+    def _send(self, bundle: Bundle, *, update: bool) -> None:
+        html = f'<div class="{self.name}">{_HIDE_DEAD_WIDGET % self.name}{bundle["text/html"]}</div>'
+        publish_display_data(bundle | {"text/html": html}, transient={"display_id": self.name}, update=update)
+
+    def _sender(self) -> object:
+        return (self._shell.get_parent() or {}).get("header", {}).get("session")
