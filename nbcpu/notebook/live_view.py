@@ -56,13 +56,14 @@ class LiveView:
                 self._update("")
 
     def _relay(self) -> None:
-        wait_s = _FIRST_S
+        wait_s, is_blank = _FIRST_S, True
         with contextlib.suppress(Exception):  # it would be printed into the cell's output
             while not self._closed.wait(wait_s):
                 if self._source:
                     frame, wait_s = self._source()
-                    self.show(frame)
-                    wait_s = max(wait_s, _SHORTEST_GAP_S)
+                    if frame or not is_blank:
+                        self.show(frame)
+                    wait_s, is_blank = max(wait_s, _SHORTEST_GAP_S), not frame
 
     def _update(self, html: str) -> None:
         # Not through `publish`, which would flush the cell's streams, and may keep every frame in IPython's history.
