@@ -16,9 +16,8 @@ from nbcpu.api.profiling import Profile
 from nbcpu.model.findings import Finding
 from nbcpu.notebook.call import Call, reason_for
 from nbcpu.notebook.interrupts import InterruptHold, on_main_thread
-from nbcpu.views.markup import fragment, grid
 from nbcpu.views.terminal import Terminal, encodable
-from nbcpu.views.watched import WatchedCell, cells_table, problem_line
+from nbcpu.views.watched import WatchedCell, cells_table, problem_line, summary_bundle
 from nbcpu.views.words import clean, finding_name
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ class CellWatch:
         self._shell = shell
         self._long, self._short = (deque[WatchedCell](maxlen=most) for most in (_MOST_LONG_ROWS, _MOST_SHORT_ROWS))
         self._count = 0
-        self._said: set[str] = set()
+        self._said: dict[str, tuple[str, Finding]] = {}  # by cause, with the cell's title
         self._running: _Running | None = None
         self._number_offset = 0
 
@@ -67,11 +66,11 @@ class CellWatch:
 
     def show(self) -> None:
         table = cells_table(sorted([*self._long, *self._short], key=lambda cell: cell.order), self._count, self.is_on)
-        text = "\n".join(Terminal(False, Terminal.of(sys.stdout).width).table(table))
+        bundle = summary_bundle(table, list(self._said.values()), Terminal(False, Terminal.of(sys.stdout).width))
         if getattr(self._shell, "kernel", None) is None:
-            print(encodable(text, sys.stdout))
+            print(encodable(bundle["text/plain"], sys.stdout))
         else:
-            publish_display_data({"text/plain": text, "text/html": fragment(grid(table))})
+            publish_display_data(bundle)
 
     def _before(self, info: Any) -> None:
         if self._running or not on_main_thread():  # a cell within a cell, as under %%capture, or on a subshell
@@ -111,7 +110,7 @@ class CellWatch:
         del self.profiles[:-_MOST_PROFILES]
         for finding in filter(_is_worth_saying, profile.findings):
             if finding_name(finding) not in self._said:
-                self._said.add(finding_name(finding))
+                self._said[finding_name(finding)] = profile.title, finding
                 print(f"nbcpu: {problem_line(finding)}", file=sys.stderr, flush=True)
                 return
 

@@ -178,8 +178,8 @@ def waiting_html() -> str:
 
 def _live(*pieces: str) -> str:
     """The browser counts a frame's age by itself, as nothing can reach it while the kernel is stuck."""
-    stale = f'<p class="stale dim"><span>{_STALE}</span></p>'
-    return fragment(f'<style>{asset("live.css")}</style><div class="live">', *pieces, stale, "</div>")
+    stale = f'<p class="stale">{_STALE}</p>'
+    return fragment(f'<style>{asset("live.css")}</style><div class="live">', stale, *pieces, "</div>")
 
 
 def _cores_html(host: str, cores: Sequence[CoreUse]) -> str:

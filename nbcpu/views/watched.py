@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Summary
+from nbcpu.views.html import finding_html, joined
+from nbcpu.views.markup import fragment, grid, paragraph
 from nbcpu.views.tables import Table
+from nbcpu.views.terminal import Terminal
 from nbcpu.views.words import about, clean, count, finding_name, number, percent, seconds, share
 
 
@@ -22,7 +25,18 @@ class WatchedCell:
 
 
 def problem_line(finding: Finding) -> str:
-    return clean(f"{finding.headline} [{finding_name(finding)}] %%cpuprofile gives the evidence and the fix.")
+    sentences = finding.headline, finding.place_text, f"[{finding_name(finding)}; %cpuwatch shows the fix]"
+    return clean(" ".join(filter(None, sentences)))
+
+
+def summary_bundle(table: Table, said: Sequence[tuple[str, Finding]], out: Terminal) -> dict[str, str]:
+    """The table, then each problem that got a line, under its cell's title."""
+    lines, pieces = out.table(table), [fragment(grid(table))]
+    for title, finding in said:
+        lines += ["", *out.paragraph(f"{title}: {finding.message}", rest="  ")]
+        lines += out.paragraph(finding.fix.text, first="  fix: ")
+        pieces += [fragment(paragraph(title, "title")), finding_html(finding)]
+    return {"text/plain": "\n".join(lines), "text/html": joined(*pieces)}
 
 
 def cells_table(cells: Sequence[WatchedCell], watched: int, is_on: bool) -> Table:

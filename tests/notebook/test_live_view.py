@@ -1,11 +1,14 @@
 """The live view of a profiled cell, as a front end gets it from a real kernel."""
 
+import json
 import os
 import signal
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.kernel import Run
+from tests.notebook.jupyter import serve
 
 pytestmark = pytest.mark.live
 
@@ -92,3 +95,23 @@ def test_it_is_not_captured_with_the_cell_s_output(kernel):
     kernel.interrupt()
     kernel.finish(run)
     assert kernel.value("len(kept.outputs)") == 0
+
+
+def test_in_jupyterlab_it_admits_its_age_while_the_gil_is_held_and_is_not_saved(tmp_path):
+    os.mkfifo(tmp_path / "gate")
+    holds_the_gil = "ctypes.PyDLL(None).open(b'gate', os.O_RDONLY)"  # until the other end is opened
+    cells = [f"%load_ext nbcpu\nimport ctypes, os\n{BUSY}", f"%%cpuprofile\nprint('mine')\ncrunch()\n{holds_the_gil};"]
+    with serve(tmp_path) as server, server.open(cells) as notebook:
+        notebook.run(0)
+        cell = notebook.run(1, wait=False)
+        expect(cell.locator(".live")).to_contain_text("crunch")
+        (tmp_path / "done").touch()
+        expect(cell.locator(".live .stale")).to_be_visible()
+        (tmp_path / "gate").write_text("")
+        expect(cell).to_contain_text("wall time")
+        expect(cell.locator(".live")).to_have_count(0)
+        expect(cell.locator(notebook.prompt)).to_contain_text("2")
+        notebook.save()
+        left, printed, *_ = json.loads(notebook.path.read_text())["cells"][1]["outputs"]
+        assert ("".join(map("".join, left["data"].values())), "".join(printed["text"])) == ("", "mine\n")
+        assert notebook.errors == []

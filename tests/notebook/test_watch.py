@@ -43,7 +43,7 @@ def test_one_line_comes_for_each_real_problem_once(watched):
     watched.run("planted[:] = finding('remark', 'note'), finding('small', cost_s=0.1), finding('a'), finding('b')")
     first, second, third = (watched.run("print('mine'); long(); 42") for _ in range(3))
     assert (first.stdout, first.results) == ("mine\n", ["42"])
-    assert [run.stderr.partition("]")[0] for run in (first, second, third)] == [
+    assert [run.stderr.partition(";")[0] for run in (first, second, third)] == [
         "nbcpu: Planted a. [a",
         "nbcpu: Planted b. [b",
         "",
@@ -52,6 +52,7 @@ def test_one_line_comes_for_each_real_problem_once(watched):
     assert watched.value("kept[-1].title") == f"In [{third.reply['execution_count']}]"
     assert watched.value("{line.source.strip() for line in kept[-1].lines} == {\"print('mine'); long(); 42\"}")
     assert "problem: a" in " ".join(rows(watched)[-1])
+    assert f"In [{second.reply['execution_count']}]: Planted b. Its detail." in watched.run("%cpuwatch").text
 
 
 def test_it_works_beside_other_magics_await_errors_and_interrupts(watched):
