@@ -144,3 +144,11 @@ def test_perf_samples_only_steady_work_coarsely(simulate, threads, cpus, share, 
     world = simulate(team(threads, share), perf=True, thread_s=0.0)
     world.record(0.15, cpus)
     assert max(world.periods[1:]) * 1000 == pytest.approx(period_ms)  # the first ring only tries perf
+
+
+@pytest.mark.parametrize("perf", [True, False])
+def test_a_long_interval_costs_full_cpus_less(simulate, perf):
+    world = simulate(team(2), perf=perf, stack_s=400e-6)
+    record = world.record(20, interval_s=0.05)
+    assert world.spent_s / 20 < 0.006
+    assert 0.4 * 400 < record.summary.samples <= 400

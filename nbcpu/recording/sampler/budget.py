@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from nbcpu.recording.events import Window
 
-_USUAL_INTERVAL_S = 0.01  # the shares are for this one; asking for a shorter one raises them in proportion
+_USUAL_INTERVAL_S = 0.01  # the shares are for this one; another raises or lowers them in proportion
+_LEAST_SCALE = 0.25  # of the shares, however long the interval
 _SAVINGS_S = 0.2  # a job may spend this long's worth of its share at once
 _HIGHEST_SHARE = 0.05  # what a job may take at most in order to keep its `longest_s`
 _FINE_STEPS = 4  # to an interval, for a young cell and for the short bursts of work that set off spin
@@ -64,7 +65,8 @@ def is_crowded(window: Window, cpus: int) -> bool:
 
 
 def _share(allowance: Allowance, interval_s: float, load: Load) -> float:
-    return max(_USUAL_INTERVAL_S / interval_s, 1.0) * (allowance.full if load is Load.FULL else allowance.spare)
+    scale = max(_USUAL_INTERVAL_S / interval_s, _LEAST_SCALE)
+    return scale * (allowance.full if load is Load.FULL else allowance.spare)
 
 
 def _longest(allowance: Allowance, cost_s: float) -> float:
@@ -100,7 +102,8 @@ class SamplingBudget:
 
         Several are planned at once because the workload cools the caches, which makes any code at a wake-up expensive.
         """
-        gap_s = min(cost_s / _share(allowance, self._interval_s, load), _longest(allowance, cost_s))
+        longest_s = _longest(allowance, cost_s) * max(self._interval_s / _USUAL_INTERVAL_S, 1.0)
+        gap_s = min(cost_s / _share(allowance, self._interval_s, load), longest_s)
         age_s, times = now - self._started, list[float]()
         while not times or (times[-1] < now + _PLAN_AHEAD_S and len(times) < _MOST_PLANNED):
             step_s = self._interval_s / (_FINE_STEPS if load is Load.SPINNING else 1)

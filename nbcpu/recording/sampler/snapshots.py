@@ -15,7 +15,7 @@ from nbcpu.recording.events import clock
 from nbcpu.recording.sampler.budget import Allowance, Budget
 from nbcpu.recording.sampler.session import Session
 
-_BRIEF = Allowance(0.002, 0.01, 1.0, 3.0)
+_BRIEF = Allowance(0.0015, 0.01, 1.0, 2.0)
 _DETAILED = Allowance(0.001, 0.01, 1.0, 120.0)
 
 Show = Callable[[Profile, bool], None]  # is also told whether the profile is detailed
@@ -41,8 +41,8 @@ class Snapshots:
         """What `show` costs is charged too."""
         now = clock()
         age_s = now - self._started
-        # Whatever it costs, the details never cover less than half of the run.
-        detailed = always_detailed or now >= self._detailed.due or age_s > 2 * self._detailed_age_s
+        # One expensive snapshot, as the first is, must not leave the details at a sliver of the run.
+        detailed = always_detailed or now >= self._detailed.due or age_s > 5 * self._detailed_age_s
 
         def job() -> None:
             show(self._builder.snapshot(brief=not detailed), detailed)
