@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nbcpu.model import file
+from nbcpu.model.call_tree import Call, Code, StackTime, call_tree
 from nbcpu.model.codec import to_plain
 from nbcpu.model.errors import NbcpuError
 from nbcpu.model.merge import merge
@@ -133,6 +134,32 @@ def test_other_bytes_are_refused(data, wrap):
 def test_a_bad_file_gets_its_reason(data, message):
     with pytest.raises(NbcpuError, match=message):
         read(data)
+
+
+def ints(*values):
+    return array("i", values)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"node_parent": ints(-1, 1)}, "a call before its caller"),
+        ({"node_parent": ints(-2, 0)}, "a call before its caller"),
+        ({"node_code": ints(0, 2)}, "a missing function"),
+        ({"node": ints(-1)}, "a missing call"),
+        ({"thread": ints(99)}, "a missing thread"),
+        ({"slice": ints(2**30)}, "a time out of range"),
+        ({"slice_s": 0.0}, "slice is out of range"),
+        ({"cpu_s": array("f", [-1.0])}, "a number out of range"),
+        ({"wall_s": array("f")}, "differ in length"),
+        (vars(call_tree([StackTime(0, (Call(Code("f")),) * 2000)], 0.1)), "more than 1024 calls"),
+    ],
+)
+def test_a_call_tree_that_does_not_hold_together_is_refused(change, message):
+    tree = call_tree([StackTime(0, (Call(Code("f")), Call(Code("g"))), cpu_s=1.0)], 0.1)
+    assert read(file.pack(dataclasses.replace(SMALL, call_tree=tree))).call_tree == tree
+    with pytest.raises(NbcpuError, match=f"it is damaged: .*{message}"):
+        read(file.pack(dataclasses.replace(SMALL, call_tree=dataclasses.replace(tree, **change))))
 
 
 def test_a_list_longer_than_any_table_is_refused():

@@ -248,7 +248,7 @@ class Builder:
             max_gap_s=self._gap_s,
             outcome=finished.outcome,
             gpu_wait_s=total.gpu_wait or None,
-            gc_s=self._calls.gc_s if self._calls.has_stacks and Limit.LINES_FROM_INSIDE not in self._limits else None,
+            gc_s=self._calls.gc_s if self._calls.has_stacks else None,
             **self._totals,
         )
 
@@ -264,6 +264,7 @@ class Builder:
     def _notices(self, summary: Summary, sees: Capabilities, threads: Sequence[Thread]) -> tuple[str, ...]:
         applies = dict.fromkeys(_OF_SPIN, self._started.visibility.threads and sees.spin != "measured")
         applies[Limit.LINES_FROM_INSIDE] = sees.stacks != "unknown"
+        applies[Limit.STACKS_UNREAD] = sees.stacks != "measured"
         limits = {limit: details for limit, details in self._limits.items() if applies.get(limit, True)}
         measurements = notices.of_measurements(self._started, summary, sees, bool(self._other_s), self._threads.folded)
         of_calls = notices.of_calls(self._started, sees, limits, *self._unseen(threads))

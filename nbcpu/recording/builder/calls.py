@@ -180,7 +180,7 @@ class Calls:
 
     def _charge(self, key: int, stint: Stint, native: Native | None, seconds: float, spin: bool) -> None:
         if seconds > 0:
-            gc = stint.activity is Activity.COLLECTING and not spin
+            gc = (stint.activity is Activity.COLLECTING or stint.path.in_collector) and not spin
             self._rows.add_cpu(key, stint.path, native, stint.end - self._started, seconds, spin=spin, gc=gc)
             self.gc_s += seconds * gc
             self.placed_s += seconds * bool(stint.path.calls)
@@ -189,7 +189,7 @@ class Calls:
 
     def _settle(self, key: int, thread: _Thread) -> None:
         """It was never caught running, so its CPU time is little."""
-        if last := thread.last_running or thread.last:
+        if (last := thread.last_running or thread.last) and not last.path.is_service:
             self._charge(key, last, None, thread.owed_s, False)
         thread.owed_s = 0.0
 

@@ -27,7 +27,7 @@ _LIMITS = {
     Limit.STACKS_UNREAD: "Python's stacks could not be read from outside in {}.",
     Limit.NO_GIL_WAITS: "This system does not tell what a thread sleeps on, so waits for the GIL are unknown.",
     Limit.LINES_FROM_INSIDE: "Lines were sampled by a thread inside the process, so where there is a GIL, short lines "
-    "that hold it are undercounted. Other processes' stacks, the collector's time and waits for the GIL are unknown.",
+    "that hold it are undercounted. Other processes' stacks, and waits for the GIL, are unknown.",
     Limit.CHILDREN_IGNORED: "SIGCHLD is ignored, so the system keeps no account of children that have ended: "
     "their last moments, and those too brief to be seen, are not counted.",
     Limit.MARKS_DROPPED: f"Only the first {MOST_MARKS} marks are kept; {{}} more were not.",

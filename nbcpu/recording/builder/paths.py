@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbcpu.model.call_tree import CELL, Call, Code, Stack, is_cell_file
 from nbcpu.recording.events import OUR_FOLDER, Frame, Frames, Target
@@ -29,6 +29,7 @@ class Path:
     calls: Stack
     is_service: bool = False  # the kernel's own work, with none of the user's code in it
     in_standard_library: bool = False  # its innermost call is: a thread that sleeps there waits for no native pool
+    in_collector: bool = False  # as a thread inside the process saw it
 
 
 class Paths:
@@ -48,6 +49,8 @@ class Paths:
             return self._paths.setdefault(frames, self._path(frames))
 
     def _path(self, frames: Frames) -> Path | None:
+        if frames and frames[-1].function == "collector_hook" and frames[-1].file.startswith(OUR_FOLDER):
+            return (path := self._path(frames[:-1])) and replace(path, in_collector=True)
         was_ours = False
         if frames and not (self._cell and self._cell.runs_in(frames[0])):
             frames, was_ours = _without_scaffolding(frames)

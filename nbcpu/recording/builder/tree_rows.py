@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbcpu.model.call_tree import ROOT, CallTree, Code
-from nbcpu.model.codec import Ints
 from nbcpu.recording.builder.paths import Path
 from nbcpu.recording.events import UNLISTED, Native
 
@@ -76,7 +75,8 @@ class TreeRows:
         if not tree.node:
             return None
         columns: dict[str, Any] = {name: each[:] for name, each in vars(tree).items() if isinstance(each, array)}
-        columns["thread"] = Ints(array("i", [indexes[key if key in indexes else UNLISTED] for key in tree.thread]))
+        summed = indexes.get(UNLISTED, 0)
+        columns["thread"] = array("i", [indexes.get(key, summed) for key in tree.thread])
         return dataclasses.replace(tree, codes=tuple(self._codes), **columns)
 
     def _size(self) -> int:

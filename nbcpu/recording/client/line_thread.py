@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import random
 import sys
 import threading
@@ -17,6 +19,10 @@ _GAP_S = 0.04  # each sample takes the GIL from the cell; at 25 a second that co
 _SHARE = 0.01  # of one CPU, which deep stacks and many threads must not exceed
 
 
+def collector_hook(phase: str, details: object) -> None:
+    """A sample that falls due during a collection gets the GIL here, so this frame shows where it fell."""
+
+
 class LineThread(threading.Thread):
     """The thread that creates it runs the cell. `tell` returns whether the message was taken."""
 
@@ -27,6 +33,14 @@ class LineThread(threading.Thread):
         self._done = threading.Event()
 
     def run(self) -> None:
+        gc.callbacks.append(collector_hook)
+        try:
+            self._keep_sampling()
+        finally:
+            with contextlib.suppress(ValueError):
+                gc.callbacks.remove(collector_hook)
+
+    def _keep_sampling(self) -> None:
         jitter, gap_s, cost_s = random.Random(), _FIRST_GAP_S, 0.0
         told: dict[str, Frames | None] = {}
         while not self._done.wait(max(gap_s, cost_s / _SHARE) * jitter.uniform(0.5, 1.5)):

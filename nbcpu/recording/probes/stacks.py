@@ -50,7 +50,7 @@ class _Process:
         self.refusal: str | None = None
         self.listed: object = None  # what its threads were, when their states were last listed
         self.threads: dict[TrackedThread, _Thread] = {}
-        self.watched_until = 0.0
+        self.newest, self.watched_until = 0, 0.0
 
 
 class _Thread:
@@ -80,7 +80,8 @@ class StackProbe:
         self._quiet: deque[_Thread] = deque()
         self._unsettled: list[_Process] = []  # young ones, which are tried or listed again at each sample
         self._samples: list[ThreadSample] = []
-        self._began = self._tells_waits = False
+        self._began = False
+        self._untold = 0  # sleeps whose call could not be read; -1 once one could
         self._guesses: dict[int, list[tuple[float, Native | None]]] = {}
 
     @property
@@ -106,6 +107,8 @@ class StackProbe:
                 self._read(thread, now if thread.is_main else -math.inf)
             self._samples = [thread.last for thread in threads if not thread.is_main]
         self._began = True
+        if self._untold > 0:
+            self._emit(Limited(Limit.NO_GIL_WAITS))
         awake = {each for each in threads if each.is_main or max(each.read_at, each.tracked.ran_at) > now - _QUIET_S}
         self._awake = [thread for thread in threads if thread in awake]
         self._quiet = deque(thread for thread in threads if thread not in awake)
@@ -168,7 +171,7 @@ class StackProbe:
                 return False
         else:
             thread.times = None
-        waits_on, thread.read_at = reader.waits_on(now > 0), now
+        waits_on, thread.read_at = reader.waits_on(self._began), now
         try:
             frames = python.stack(thread.state, thread.from_cell)
             if waits_on != RUNNING:
@@ -188,9 +191,8 @@ class StackProbe:
         if frames is None or waits_on is None:
             self._forget(thread)
             return False
-        if waits_on == UNKNOWN_WAIT and not self._tells_waits:
-            self._tells_waits = True
-            self._emit(Limited(Limit.NO_GIL_WAITS))
+        if waits_on != RUNNING and self._untold >= 0:  # the call of a thread that is just ending cannot be read either
+            self._untold = self._untold + 1 if waits_on == UNKNOWN_WAIT else -1
         if thread.name_tries and len(frames) > 2:
             name = thread_name(python, thread.state) if frames[0].name == "_bootstrap" else None
             thread.tracked.python_name, thread.name_tries = name, 0 if name else thread.name_tries - 1
@@ -238,8 +240,11 @@ class StackProbe:
 
     def _list_states(self, process: _Process, python: Python, newest: int, now: float) -> None:
         tracked, states = process.tracked, list(python.threads())
-        if process.threads and len(states) > len(process.threads):
+        has_strangers = any(state.native_id not in tracked.threads for state in states)
+        if process.threads and len(states) > len(process.threads) and newest != process.newest:
             process.watched_until = now + _WATCH_BIRTHS_S
+        process.newest = newest
+        if has_strangers and now < process.watched_until:
             self._list_threads(tracked)
         by_id, known = {state.native_id: state for state in states}, process.threads
         unmatched = [state for state in states if state.native_id not in tracked.threads]

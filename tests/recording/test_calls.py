@@ -1,0 +1,231 @@
+"""Sharing built windows among the stacks that were sampled in them."""
+
+import io
+import itertools
+import sysconfig
+from collections import Counter
+
+import pytest
+
+from nbcpu.model.file import pack, unpack
+from nbcpu.recording.builder import threads, tree_rows
+from nbcpu.recording.builder.builder import Builder, replay
+from nbcpu.recording.builder.paths import Paths
+from nbcpu.recording.events import (
+    OUR_FOLDER,
+    UNLISTED,
+    Activity,
+    Cell,
+    CellEnded,
+    Frame,
+    Limit,
+    Limited,
+    Native,
+    NativeSamples,
+    Span,
+    ThreadSample,
+    ThreadSeen,
+    Usage,
+    Window,
+)
+from nbcpu.recording.probes.cell_stack import with_cell
+from tests.streams import started, two_sockets
+
+CELL = Cell("/tmp/ipykernel_7/123.py", "work()\nrest()")
+START = started(two_sockets(4), cell=CELL)
+MAIN, WORKER = ThreadSeen(1, 1, 1000, "", "main"), ThreadSeen(2, 1, 1001, "", "openblas", "/libopenblas.so")
+GEMM, SPIN = Native("libopenblas", "dgemm_kernel"), Native("libopenblas", "blas_thread_server")
+LIB, SITE = "/usr/lib/python3.12", "/env/lib/python3.12/site-packages"
+
+
+def stack(line, *functions):
+    return Frame(CELL.filename, "<module>", line, 1), *(Frame("/home/me/a.py", name, 2, 1) for name in functions)
+
+
+def record(rounds, usages, seen=(MAIN,), window_s=0.1, more=()):
+    """A round of samples falls every 10 ms. `usages` gives those of a window, by its start and end."""
+    stream, each = [START, *seen], round(window_s * 100)
+    for first in range(0, len(rounds), each):
+        for index, samples in enumerate(rounds[first : first + each], first + 1):
+            stream.append(with_cell(index / 100 - 1e-9, [ThreadSample(*sample) for sample in samples], CELL, 1, 0))
+        stream.append(Window(first / 100, (first + each) / 100, usages(first / 100, (first + each) / 100), {}))
+    return replay([*stream, CellEnded(), *more])
+
+
+def steady(share, key=1):
+    return lambda start, end: [Usage(key, [Span(start, end, 0, share * (end - start), 0.0, 0.0)], True)]
+
+
+def totals(profile, amount="cpu_s", thread=None):
+    found = Counter()
+    for row in profile.call_tree.times():
+        if getattr(row, amount) > 1e-6 and thread in (None, row.thread):
+            found[" ".join(call.code.name for call in row.stack)] += getattr(row, amount)
+    return pytest.approx(dict(found), abs=1e-4)
+
+
+def test_cpu_time_goes_to_the_samples_that_ran_even_from_windows_that_have_none():
+    work, rest = [(1, stack(1, "work"), Activity.PYTHON)], [(1, stack(2, "rest"), Activity.ASLEEP)]
+    profile = record([work if index % 25 == 14 else rest for index in range(100)], steady(0.05))
+    assert totals(profile) == {"<cell> work": 0.05}
+    assert totals(profile, "wall_s") == {"<cell> work": 0.04, "<cell> rest": 0.96}
+    assert totals(profile, "samples") == {"<cell> work": 4, "<cell> rest": 96}
+    assert [line.cpu_s for line in profile.lines] == pytest.approx([0.05, 0])
+
+
+def test_a_thread_that_is_never_caught_running_keeps_its_cpu_time():
+    profile = record([[(1, stack(2, "rest"), Activity.ASLEEP)]] * 30, steady(0.01))
+    assert (totals(profile), profile.lines[0].cpu_s) == ({"<cell> rest": 0.003}, pytest.approx(0.003))
+
+
+@pytest.mark.parametrize("limit", [None, Limit.NO_GIL_WAITS])
+def test_the_collector_is_part_of_cpu_time_and_the_gil_of_wall_time(limit):
+    doing = [Activity.PYTHON] * 3 + [Activity.COLLECTING] * 2 + [Activity.AWAITS_GIL] * 5
+    rounds = [[(1, stack(1, "work"), activity)] for activity in doing * 10]
+    profile = record(rounds, steady(0.5), more=[Limited(limit)] if limit else [])
+    assert (profile.summary.gc_s, totals(profile, "gc_s")) == (pytest.approx(0.2), {"<cell> work": 0.2})
+    assert profile.threads[0].gil_wait_s == (None if limit else pytest.approx(0.5))
+    assert totals(profile, "gil_wait_s") == {"<cell> work": 0.5}
+
+
+def test_a_thread_that_is_left_out_of_samples_sleeps_on():
+    other = [(2, (Frame("/home/me/a.py", "wait", 2, 1),), Activity.ASLEEP)]
+    rounds = [[(1, stack(1), Activity.PYTHON), *other * (index == 0)] for index in range(50)]
+    profile = record(rounds, steady(1), (MAIN, ThreadSeen(2, 1, 1001, "python", "python", python_name="mine")))
+    assert (totals(profile, "wall_s", 1), profile.threads[1].name) == ({"wait": 0.5}, "mine")
+
+
+def test_a_pools_work_goes_to_its_caller_and_its_spin_to_the_call_that_woke_it():
+    turn = [(stack(1, "product"), Activity.NATIVE)] * 3 + [(stack(1, "sort"), Activity.NATIVE)] * 2
+    turn += [(stack(2, "python"), Activity.PYTHON)] * 2 + [(stack(2, "rest"), Activity.ASLEEP)] * 3
+
+    def usages(start, end):
+        spans = [Span(start, start + 0.03, 1, 0.03, 0, 0), Span(start + 0.03, end, 1, 0, 0.07, 0)]
+        times = [start + index / 100 for index in range(1, 11)]
+        natives = NativeSamples(times, [GEMM] * 3 + [SPIN] * 7, [False] * 3 + [True] * 7)
+        return [*steady(0.7)(start, end), Usage(2, spans, True, natives=natives)]
+
+    profile = record([[(1, *sample)] for sample in turn * 10], usages, (MAIN, WORKER))
+    assert totals(profile, thread=1) == {"<cell> product dgemm_kernel": 0.3, "<cell> product blas_thread_server": 0.7}
+    assert totals(profile, "spin_s") == {"<cell> product blas_thread_server": 0.7}
+    assert totals(profile, "wall_s", 1) == {}
+    assert (profile.capabilities.stacks, profile.threads[1].gil_wait_s) == ("measured", None)
+
+
+@pytest.mark.parametrize(("caught", "expected"), [(True, "<cell> step"), (False, "<cell>")])
+def test_spin_waits_for_a_waker_and_never_goes_to_the_sleep(caught, expected):
+    rounds = [[(1, stack(2, "rest"), Activity.NATIVE if index % 10 == 5 else Activity.ASLEEP)] for index in range(100)]
+    rounds[72:73] = [[(1, stack(1, "step"), Activity.NATIVE)]] if caught else rounds[72:73]
+    profile = record(rounds, lambda start, end: [Usage(2, [Span(start, end, 1, 0, 0.1, 0)], True)], (MAIN, WORKER))
+    assert totals(profile) == {expected: 1.0}
+
+
+def test_a_caller_that_sleeps_while_its_pool_works_is_charged_and_each_worker_keeps_its_total():
+    workers = [ThreadSeen(key, 1, 1000 + key, "", "polars") for key in range(2, 42)]
+
+    def usages(start, end):
+        return [usage for worker in workers for usage in steady(worker.key / 50, worker.key)(start, end)]
+
+    profile = record([[(1, stack(1, "collect"), Activity.ASLEEP)]] * 20, usages, (MAIN, *workers))
+    for index, worker in enumerate(workers, 1):
+        assert totals(profile, thread=index) == {"<cell> collect": 0.2 * worker.key / 50}
+
+
+def test_python_between_short_native_calls_is_not_given_their_function():
+    turn = [(stack(1, "product"), Activity.NATIVE)] * 3 + [(stack(2, "python"), Activity.PYTHON)]
+
+    def usages(start, end):
+        natives = NativeSamples([start + 0.003 + index / 100 for index in range(10)], [GEMM] * 10, [False] * 10)
+        return [Usage(1, [Span(start, end, 0, 0.1, 0, 0)], True, natives=natives)]
+
+    profile = record([[(1, *sample)] for sample in turn * 25], usages)
+    assert totals(profile) == {"<cell> product dgemm_kernel": 0.75, "<cell> python": 0.25}
+
+
+def test_a_thread_that_ended_unread_takes_what_it_was_seen_to_run_and_the_rest_is_said():
+    brief = [(2, (Frame("/home/me/a.py", "brief", 2, 1),), Activity.PYTHON)]
+    rounds = [[(1, stack(1), Activity.ASLEEP), *brief * (index < 3)] for index in range(10)]
+    profile = record(rounds, steady(1, UNLISTED), (MAIN, ThreadSeen(2, 1, 1001, "", "python", ended=0.03)))
+    assert (totals(profile), profile.capabilities.stacks) == ({"brief": 0.03}, "estimated")
+    assert any(notice.startswith("70% of the CPU time has no Python stack") for notice in profile.notices)
+
+
+def test_a_sample_from_inside_takes_the_time_for_which_the_gil_held_it_up():
+    first, second = ([(1, stack(line, name), Activity.UNKNOWN)] for line, name in ((1, "before"), (2, "holder")))
+    profile = record([first] * 10 + [[]] * 79 + [second], steady(1), more=[Limited(Limit.LINES_FROM_INSIDE)])
+    for amount in ("cpu_s", "wall_s"):
+        assert totals(profile, amount) == {"<cell> before": 0.1, "<cell> holder": 0.8}
+    assert profile.threads[0].gil_wait_s is None
+
+
+def test_a_long_run_stays_small_keeps_its_totals_and_its_common_stacks_and_saves(monkeypatch):
+    monkeypatch.setattr(tree_rows, "MOST_ROWS", 1000)
+    monkeypatch.setattr(threads, "MOST_FINISHED_THREADS", 5)
+    builder, names = Builder(), itertools.count()
+    builder.add(START)
+    for key in range(1, 301):
+        for index in range(1, 11):
+            frames = stack(1, "common") if index <= 6 else stack(2, "varied", f"rare{next(names)}")
+            builder.add(with_cell(key - 1 + index / 10, [ThreadSample(key, frames, Activity.PYTHON)], None, None, 0))
+        builder.add(ThreadSeen(key, 1, 1000 + key, "", "python", ended=key))
+        builder.add(Window(key - 1, key, steady(1, key)(key - 1, key), {}))
+    profile = builder.snapshot()
+    tree, found = profile.call_tree, totals(profile).expected
+    assert max(len(tree.node), len(tree.codes)) < 1100
+    assert (sum(found.values()), found["<cell> common"]) == pytest.approx((300, 180), rel=1e-3)
+    assert found["<cell> varied"] > 60
+    assert 300 <= (max(tree.slice) + 1) * tree.slice_s < 330
+    assert unpack(io.BytesIO(pack(profile)), "long").call_tree == tree
+    assert builder.snapshot(brief=True).call_tree is None
+
+
+def shown(*frames):
+    path = Paths(START.target).of(tuple(Frame(file, function, 5, 3) for file, function in frames))
+    return path and ([call.code.name for call in path.calls], path.is_service)
+
+
+def test_scaffolding_is_left_out():
+    thread = [(f"{LIB}/threading.py", f"Thread.{name}") for name in ("_bootstrap", "_bootstrap_inner", "run")]
+    kernel = [(f"{SITE}/ipykernel_launcher.py", "<module>"), (f"{SITE}/IPython/core/interactiveshell.py", "run_code")]
+    spawn = [("<string>", "<module>"), (f"{LIB}/multiprocessing/spawn.py", "spawn_main")]
+    wrapped = *thread[:2], (f"{SITE}/ipykernel/ipkernel.py", "run_closure"), thread[2], (f"{SITE}/tqdm/a.py", "watch")
+    assert shown(*wrapped) == (["Thread.run", "watch"], False)
+    assert shown(*thread, (f"{SITE}/ipykernel/iostream.py", "main")) == (["Thread.run", "main"], True)
+    assert shown(*kernel, ("<ipython-input-3-abc>", "<cell line: 2>"), ("/a.py", "f")) == (["<cell>", "f"], False)
+    assert shown(*spawn) == (["spawn_main"], False)
+    assert shown(*thread, (f"{OUR_FOLDER}a.py", "draw"), (f"{LIB}/threading.py", "wait")) is None
+    assert shown((CELL.filename, "<module>"), (f"{OUR_FOLDER}a.py", "stop"), (f"{LIB}/a.py", "b")) == (
+        ["<cell>"],
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "function", "is_users"),
+    [
+        ("/home/me/project/src/model.py", "f", True),
+        ("/home/me/lib/python_tools/a.py", "f", True),
+        (r"C:\Users\me\train.py", "f", True),
+        ("/tmp/ipykernel_9/456.py", "f", True),
+        ("<string>", "f", True),
+        ("<string>", "__create_fn__.<locals>.__init__", False),
+        (f"{SITE}/torch/nn/module.py", "f", False),
+        ("/usr/lib/python3/dist-packages/a.py", "f", False),
+        (r"C:\env\Lib\site-packages\a.py", "f", False),
+        ("/opt/conda/lib/python3.14t/queue.py", "f", False),
+        (f"{sysconfig.get_path('stdlib')}/queue.py", "f", False),
+        (f"{sysconfig.get_path('scripts')}/pytest", "f", False),
+        ("<frozen importlib._bootstrap>", "f", False),
+        ("/tmp/torchinductor_me/ab/abc.py", "call", False),
+    ],
+)
+def test_the_users_code_is_told_from_the_rest(file, function, is_users):
+    assert Paths(START.target).of((*stack(1), Frame(file, function, 2, 1))).calls[-1].code.is_users is is_users
+
+
+def test_a_notebooks_function_has_the_same_file_in_every_run():
+    codes = [Paths(START.target).of((Frame(f"/tmp/ipykernel_7/{run}.py", "f", 2, 1),)).calls[0].code for run in (1, 2)]
+    assert [(code.name, code.file, code.path[-4:]) for code in codes] == [
+        ("f", "<cell>", "1.py"),
+        ("f", "<cell>", "2.py"),
+    ]
