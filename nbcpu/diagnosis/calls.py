@@ -39,7 +39,7 @@ _PATTERNS = {
         rf"{_EXECUTOR}\.py:(run|submit|_sendback_result)",
     ),
     Doing.FETCH: (r"/data/_utils/fetch\.py:fetch",),
-    Doing.EVENT_LOOP: (r"asyncio/base_events\.py:_run_once",),
+    Doing.EVENT_LOOP: (r"asyncio/base_events\.py:run_forever",),
 }
 _MARKS = {doing: re.compile(f"({'|'.join(patterns)})$") for doing, patterns in _PATTERNS.items()}
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")

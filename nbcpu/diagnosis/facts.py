@@ -184,6 +184,10 @@ class Facts:
         name = self.processes[pid].name
         return "the kernel" if name == "kernel" else name
 
+    def name_of_thread(self, thread: Thread) -> str:
+        name = "the main thread" if thread.owner == "main" else f"the thread {words.code(thread.name)}"
+        return name if thread.pid == self.root else f"{name} of {self.name_of(thread.pid)}"
+
     @functools.cached_property
     def gpu_share(self) -> float | None:
         """How busy our busiest GPU was."""

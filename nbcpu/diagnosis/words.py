@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from nbcpu.model.profile import Line
-from nbcpu.model.threads import Source, Thread
+from nbcpu.model.threads import Source
 from nbcpu.runtimes.files import package_of
 
 
@@ -45,10 +45,6 @@ def code(text: str, longest: int = 60) -> str:
 
 def source(found: Source) -> str:
     return code(found.text) if found.variables else found.text
-
-
-def thread(process: str, who: Thread) -> str:
-    return process if who.owner == "main" else f"the thread {code(who.name)}"
 
 
 def launch(in_kernel: bool) -> str:

@@ -10,13 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from nbcpu.model.call_tree import ROOT, CallTree, Code
+from nbcpu.model.call_tree import CELL, ROOT, CallTree, Code
 from nbcpu.model.profile import Profile
 
 _FEWEST_SAMPLES = 5  # fewer may be chance
 _LEAST_SHARE = 0.15  # with less, no one function is to blame
 _LONGEST_SOURCE = 60
-_CELL_FILE = re.compile(r"<(?!string|stdin).*>|.*[/\\]ipykernel_\d+[/\\]\d+\.py")
 _COMPREHENSION = re.compile(r"(.*\.)?<(listcomp|dictcomp|setcomp|genexpr)>")
 
 
@@ -50,7 +49,7 @@ class Place:
     @property
     def label(self) -> str:
         """As "`load` (data.py, line 3)"."""
-        file = "" if _CELL_FILE.fullmatch(self.code.file or "<>") else re.split(r"[/\\]", self.code.file or "")[-1]
+        file = "" if self.code.file == CELL else re.split(r"[/\\]", self.code.file or "")[-1]
         where = ", ".join(filter(None, [file, f"line {self.line}" if self.line else ""]))
         if is_top_level(self.code):
             return where or "the cell"
@@ -144,7 +143,7 @@ def is_process_start(code: Code) -> bool:
 
 
 def is_top_level(code: Code) -> bool:
-    return code.name in ("<module>", "<cell>")
+    return code.name in ("<module>", CELL)
 
 
 def _name(code: Code) -> str:

@@ -24,7 +24,7 @@ POLLS = {
     "a dict": ("while not state.get('done'):\n  pass", {"f:1": 1.0}),
     "asyncio": (
         "while not task.done():\n  await asyncio.sleep(0)",
-        {"asyncio/base_events.py/_run_once": 0.92, "asyncio/base_events.py/_run_once f:2": 0.08},
+        {"asyncio/base_events.py/run_forever": 0.92, "asyncio/base_events.py/run_forever f:2": 0.08},
     ),
 }
 WORKS = {

@@ -148,6 +148,7 @@ def test_a_convoy_names_both_threads_functions_and_never_an_interval_that_is_sho
 
 def test_a_heartbeat_a_slow_read_and_one_long_call_are_no_convoy():
     assert beside_a_busy_thread(Part("beat:1", 0.01, gil=0.8), "time.sleep(0.001)") == {}
+    assert beside_a_busy_thread(Part("consume:1 lib/queue.py/get lib/threading.py/wait", 0.01, gil=0.8)) == {}
     assert beside_a_busy_thread(Part("read_all:1", 0.01, gil=0.4)) == {}
     assert beside_a_busy_thread(Part("read_all:1", 0.01, gil=0.95), switches=3) == {}
 

@@ -15,7 +15,8 @@ from nbcpu.model.blame import Spent
 from nbcpu.model.findings import Fix
 from nbcpu.model.threads import Thread
 
-_LEAST_S, _LEAST_OF_WALL = 0.4, 0.1  # a poll with a pause of a millisecond takes a fiftieth
+_LEAST_S, _LEAST_OF_WALL = 0.4, 0.1
+_LEAST_IF_SLEEPING = 0.4  # of those two: `sleep(0)` takes an eighth of a core, and a millisecond's a hundredth
 # Shares of the loop's CPU time. One that only looks at variables resembles any other code, so it must do nothing else.
 _ASKING, _IDLE, _IDLE_IF_ONLY_LOOKING = 0.3, 0.6, 0.98
 _MOST_SUCCESS = 0.03  # with more in taking items, they keep coming
@@ -54,7 +55,7 @@ def _loops(facts: Facts) -> dict[Loop, _Turns]:
         loops |= {(excerpt.file, line): loop for line in excerpt.lines if loop}
     for thread in (thread for thread in facts.busy if loops and not thread.is_worker):
         for spent in calls.of([thread], Doing.WORK, Doing.WAIT, Doing.TRANSFER):
-            lines = [(calls.code(call).file, calls.tree.node_line[call]) for call in calls.users_calls(spent.node)]
+            lines = [(calls.code(call).path or calls.code(call).file, calls.tree.node_line[call]) for call in calls.users_calls(spent.node)]
             if (loop := next((loops[line] for line in lines if line in loops), None)) and loop.only_asks:
                 below = {bare_name(code) for code in calls.library_calls(spent.node) if code.file}
                 step = steps.get(lines[0], Step.WORKS) if below.isdisjoint(_SUCCESS) else Step.TAKES
@@ -72,12 +73,12 @@ def _candidate(facts: Facts, loop: Loop, turns: _Turns) -> Candidate | None:
         return None
     if loop.awaits and all_s >= _ONLY_TASK * facts.calls.cpu_s(threads, Doing.WORK):
         idle_s += facts.calls.cpu_s(threads, Doing.EVENT_LOOP)
-    if idle_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s):
+    if idle_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s) * (_LEAST_IF_SLEEPING if Step.SLEEPS in turns.spent else 1):
         return None
     idle = [each for step, spent in turns.spent.items() if step <= Step.TRIES for each in spent]
     # A loop on the clock alone often stands in for work, on purpose.
     awaits_others = turns.cpu_s(Step.FLAG, Step.TRIES) > 0
-    who = words.listed(dict.fromkeys(words.thread(facts.name_of(each.pid), each) for each in threads))
+    who = words.listed(map(facts.name_of_thread, threads))
     others = facts.most_at_once(thread for thread in facts.busy if id(thread) not in turns.threads)
     crowding = ["oversubscription"] if others <= len(facts.allowed) else []
     return Candidate(

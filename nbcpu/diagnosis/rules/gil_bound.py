@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.facts import Facts, cpu_of, share_in, wait_of
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
-from nbcpu.model.blame import Place
+from nbcpu.model.blame import Place, Spent
 from nbcpu.model.findings import Fix
 from nbcpu.model.threads import Thread
 
@@ -48,8 +48,8 @@ def _convoy(facts: Facts, pid: int) -> Candidate | None:
     # One long call in C keeps the GIL too, but takes no turns, and no interval would shorten it.
     if not victims or (busy.switches is not None and busy.switches < _FEWEST_TURNS_PER_S * waited_s):
         return None
-    who = words.listed(words.thread(facts.name_of(pid), each) for each in victims)
-    holder = words.thread(facts.name_of(pid), busy) + (f" computes in {holding.label}" if holding else " computes")
+    who = words.listed(map(facts.name_of_thread, victims))
+    holder = facts.name_of_thread(busy) + (f" computes in {holding.label}" if holding else " computes")
     text = "Make fewer, larger calls, or move the busy thread's work to a process."
     if (busy.switches or 0) < _MOST_TURNS_PER_S * waited_s:
         text = (
@@ -77,12 +77,17 @@ def _is_held_up(facts: Facts, thread: Thread, busy: Thread, holding: Place | Non
     waited_s, cpu_s = thread.gil_wait_s or 0.0, thread.cpu_s or 0.0
     if waited_s < max(_CONVOY_S, _CONVOY_OF_WALL * facts.wall_s) or cpu_s > _BRIEF * min(waited_s, cpu_of([busy])):
         return False
-    spent = facts.calls.of([thread])
+    # A thread that wakes from a sleep or a wait is in no hurry, and one in the holder's own code only takes its turn.
+    spent = [each for each in facts.calls.of([thread]) if not _was_waiting(facts, each)]
     place = facts.calls.place((each, each.gil_wait_s) for each in spent)
-    # A thread that wakes from a sleep is in no hurry, and one that runs the holder's own code only takes its turn.
     if place is None or _PAUSES.search(place.source) or (holding and holding.code == place.code):
         return False
-    return waited_s >= _MOSTLY_QUEUES * sum(each.wall_s for each in spent if each.gil_wait_s)
+    in_calls_s = sum(each.wall_s for each in spent if each.gil_wait_s)
+    return sum(each.gil_wait_s for each in spent) >= _MOSTLY_QUEUES * max(in_calls_s, waited_s)
+
+
+def _was_waiting(facts: Facts, spent: Spent) -> bool:
+    return any((code.file or "").endswith("threading.py") for code in facts.calls.library_calls(spent.node))
 
 
 def _in_process(facts: Facts, pid: int) -> Candidate | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Doing
 from nbcpu.diagnosis.crews import STARVED
 from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
 from nbcpu.diagnosis.pools import controller_of_team, how_to_size, larger_than
@@ -17,11 +18,13 @@ _PROBLEM, _NOTE = 0.4, 0.2  # queueing over CPU time; three busy threads on two 
 _LEAST_S = 0.2  # processes that start together queue about this long
 _FULL = 0.85  # where queueing is unknown, only CPUs this full of our own threads show it
 _NAMED = 0.15  # of the worst process's queueing: one with less is left out of the message
+_ONLY_STARTS = 0.8  # of a thread's time in imports: it is a helper, such as joblib's resource tracker
 _NOTABLE_SPIN = 0.1  # of the CPU time: less is left out of the message
 
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
-    cpus, running = len(facts.allowed), facts.most_at_once(facts.busy)
+    busy = [thread for thread in facts.busy if _starting(facts, thread) < _ONLY_STARTS]
+    cpus, running = len(facts.allowed), facts.most_at_once(busy)
     if running <= cpus or (queued_s := _own_queueing(facts, running)) < max(_NOTE * facts.cpu_s, _LEAST_S):
         return
     if _loader_is_the_limit(facts):
@@ -31,7 +34,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
     pids = sorted(pid for pid, seconds in by_process.items() if seconds >= _NAMED * max(by_process.values()))
     mains = [max(facts.threads_of(pid), key=lambda thread: thread.cpu_s or 0.0) for pid in pids]
     processes = max(facts.most_at_once(mains), 1)
-    callers = facts.most_at_once(thread for thread in facts.busy if not thread.is_worker)
+    callers = facts.most_at_once(thread for thread in busy if not thread.is_worker)
     wait_s, spin_s = facts.summary.runqueue_wait_s, facts.summary.spin_s or 0.0
     detail, measured = _who_competed(facts, pids, callers), ""
     if wait_s is not None:
@@ -58,12 +61,18 @@ def _in_report(report: ThreadReport) -> Iterator[Candidate | None]:
 
 
 def _own_queueing(facts: Facts, running: int) -> float:
-    """Time in the run queue that neither other processes nor the quota explain."""
+    """Time in the run queue that neither imports, other processes nor the quota explain."""
     cpus, wait_s = len(facts.allowed), facts.summary.runqueue_wait_s
     if wait_s is None:
         return facts.cpu_s if running >= 2 * cpus and facts.cpu_s > _FULL * cpus * facts.wall_s else 0.0
+    wait_s -= sum(wait_of([thread]) * _starting(facts, thread) for thread in facts.busy)  # that happens once
     # While another process holds a CPU, all of our threads that share that CPU queue.
     return wait_s - (facts.summary.throttled_s or 0.0) - facts.others_s(facts.allowed) * running / cpus
+
+
+def _starting(facts: Facts, thread: Thread) -> float:
+    """The share of its CPU time that went to imports and the start of processes."""
+    return min(facts.calls.cpu_s([thread], Doing.START) / (thread.cpu_s or 1.0), 1.0)
 
 
 def _loader_is_the_limit(facts: Facts) -> bool:

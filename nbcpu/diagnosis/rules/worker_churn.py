@@ -16,7 +16,7 @@ from nbcpu.model.findings import Fix
 
 _FEWEST_ROUNDS = 2.5  # workers started, over those alive at once; a loader for training and one for testing give 2
 _FEWEST_COMMANDS = 4
-_LEAST_S, _LEAST_OF_WALL = 0.8, 0.3  # lost in all starts but the first
+_LEAST_S, _LEAST_OF_WALL = 0.6, 0.3  # lost in all starts but the first
 _WORKER_LOOPS = ("worker", "_process_worker", "_worker_loop")  # multiprocessing's, the executors' and torch's
 
 
@@ -41,18 +41,18 @@ def _in_crew(facts: Facts, crew: Crew) -> Candidate | None:
     is_users = place is not None or crew.parent.pid == facts.root  # and not the doing of a tool such as pip
     if lost_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s) or not is_users:
         return None
-    detail = f"{len(born)} were started, {size} at a time."
+    detail = f"At least {len(born)} were started, {size} at a time."
     if 2 * workers_s > parent_s:
         setup = calls.place((each, each.cpu_s) for each in starting)
         what = setup.label if setup and setup.share > 0.5 and not is_top_level(setup.code) else "imports and setting up"
         detail += f" Each spent {words.seconds(workers_s / len(born))} in {what} before it did any work."
+    measured = f"Their parent spent {words.seconds(parent_s)} starting and stopping them"
     return Candidate(
         problem=True,
         headline=f"Starting workers again and again took {words.percent(lost_s, facts.wall_s)} of the time.",
         detail=detail,
         evidence={"started": len(born), "workers": size, "start_s": workers_s, "parent_s": parent_s, "lost_s": lost_s},
-        measured=f"The workers used {words.seconds(workers_s)} to start, and their parent spent "
-        f"{words.seconds(parent_s)} starting and stopping them.",
+        measured=measured + (f", and they used {words.seconds(workers_s)} to start." if starting else "."),
         place=place,
         place_of="the parent's wait was",
         cost_s=lost_s * min(size, facts.capacity),
