@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from nbcpu.diagnosis.facts import Facts
+from nbcpu.diagnosis.calls import Doing
+from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
 from nbcpu.model.threads import Thread
 from nbcpu.runtimes.traits import is_loader_worker
 
-STARVED = 0.3  # of the wall time; a well-fed loop waits only for its first batch
+# Of the wall time; a well-fed loop waits only for its first batch. Workers that never rest never get ahead of the loop,
+# so beside them a shorter wait is proof enough.
+_STARVED, _STARVED_IF_RESTLESS, _RESTLESS = 0.3, 0.15, 0.85
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,17 @@ class Crew:
     @property
     def loaders(self) -> list[Thread]:
         return [member for member in self.members if is_loader_worker(member.name)]
+
+    def consumer(self, facts: Facts) -> Thread:
+        """The parent's thread that waits for batches, or else its main one."""
+        return max([self.parent, *facts.threads_of(self.parent.pid)], key=lambda each: each.waits.get("loader", 0.0))
+
+    def starves(self, facts: Facts, waited_s: float) -> bool:
+        workers = self.loaders or self.members
+        waited_s -= facts.calls.cpu_s(workers, Doing.START) / most_alive(workers)  # more would not shorten that
+        lives_s = sum(min(each.ended_s or math.inf, facts.wall_s) - each.started_s for each in workers)
+        is_restless = bool(self.loaders) and cpu_of(workers) + wait_of(workers) >= _RESTLESS * lives_s
+        return waited_s >= (_STARVED_IF_RESTLESS if is_restless else _STARVED) * facts.wall_s
 
 
 def crews_of(facts: Facts) -> list[Crew]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from nbcpu.model.call_tree import CELL, ROOT, CallTree, Code
 from nbcpu.model.profile import Profile
 
-_FEWEST_SAMPLES = 5  # fewer may be chance
+_FEWEST_SAMPLES, _ENOUGH_S = 5, 0.1  # less than both may be chance; a pool's worker has no samples of its own
 _LEAST_SHARE = 0.15  # with less, no one function is to blame
 _LONGEST_SOURCE = 60
 _COMPREHENSION = re.compile(r"(.*\.)?<(listcomp|dictcomp|setcomp|genexpr)>")
@@ -113,7 +113,7 @@ class Blame:
             if seconds > 0 and (call := self._users[spent.node]) != ROOT:
                 by_call[call] += seconds
                 samples += spent.samples
-        if samples < _FEWEST_SAMPLES:
+        if samples < _FEWEST_SAMPLES and sum(by_call.values()) < _ENOUGH_S:
             return None
         # Each line at a file's top level stands alone. It says less than a function, and so must have twice the time.
         functions: dict[tuple[Code, int], dict[tuple[int, str | None], float]] = defaultdict(lambda: defaultdict(float))

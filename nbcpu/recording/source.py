@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import linecache
 import os
+import re
 from collections import defaultdict
 
-from nbcpu.model.call_tree import ROOT, CallTree
+from nbcpu.model.call_tree import CELL, ROOT, CallTree, Code, is_cell_file
 from nbcpu.model.profile import Excerpt, Profile
 
-_MOST_LINES = 60
+_MOST_LINES, _MOST_DECORATORS = 60, 3
 _LONGEST_LOOP, _LONGEST_LINE = 30, 200  # in lines, and in characters
 
 
@@ -18,8 +19,23 @@ def with_source(profile: Profile) -> Profile:
     """A line in a short `while` loop comes with that loop, which shows whether it only polls."""
     if not profile.call_tree:
         return profile
-    excerpts = (_excerpt(file, line) for file, line in _busiest_lines(profile.call_tree))
-    return dataclasses.replace(profile, excerpts=tuple(dict.fromkeys(filter(None, excerpts))))
+    tree = dataclasses.replace(profile.call_tree, codes=tuple(map(_with_its_cell, profile.call_tree.codes)))
+    excerpts = (_excerpt(file, line) for file, line in _busiest_lines(tree))
+    return dataclasses.replace(profile, call_tree=tree, excerpts=tuple(dict.fromkeys(filter(None, excerpts))))
+
+
+def _with_its_cell(code: Code) -> Code:
+    """cloudpickle, which joblib uses, sends a function without its file. Find the newest cell that has it there."""
+    if code.file != CELL or code.path or not code.line:
+        return code
+    names = [re.escape(part) for part in code.name.split(".") if part[:1] != "<"]
+    is_named = not code.name.endswith(">")
+    for file in reversed([file for file in list(linecache.cache) if names and is_cell_file(file)]):
+        lines = linecache.getlines(file)
+        nearby = lines[code.line - 1 : code.line + _MOST_DECORATORS] if is_named else lines[: code.line]
+        if re.search(rf"def {names[-1]}\b", "".join(nearby)):
+            return dataclasses.replace(code, path=file)
+    return code
 
 
 def _busiest_lines(tree: CallTree) -> list[tuple[str, int]]:

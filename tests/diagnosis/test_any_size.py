@@ -115,3 +115,9 @@ def test_ranks_with_one_thread_each(n):
     assert (finding.cause, finding.fix.settings.threads) == ("pool-size", n // 2)
     assert "torchrun" in finding.message
     assert ranks(n) == ()
+
+
+@pytest.mark.parametrize(("caller", "severity"), [(1.0, "note"), (0.3, "problem")])
+def test_spin_between_the_brief_jobs_of_a_loop_that_never_pauses_is_only_a_note(n, caller, severity):
+    record = simulate(two_sockets(n), team(n, range(n), main={"work": caller}, work=0.3, spin=0.7))
+    assert found(record) == [("spin-wait", severity)]

@@ -1,8 +1,10 @@
 """The text of the user's lines, as a profile keeps it."""
 
+import linecache
+
 import pytest
 
-from nbcpu.model.call_tree import Call, Code, StackTime, call_tree
+from nbcpu.model.call_tree import CELL, Call, Code, StackTime, call_tree
 from nbcpu.recording.source import with_source
 from tests import built
 
@@ -40,3 +42,11 @@ def test_libraries_and_what_cannot_be_found_give_nothing(tmp_path):
     (file := tmp_path / "server.py").write_text(SOURCE)
     assert excerpts(file, 4, is_users=False) == excerpts(file, 99) == excerpts(file, 0) == []
     assert excerpts(tmp_path, 1) == excerpts("<string>", 1) == excerpts("queue.py", 1) == []
+
+
+def test_a_function_that_was_sent_by_value_is_found_in_its_newest_cell(monkeypatch):
+    cells = ["def fit():\n", "    old()\n"], ["def fit():\n", "    new()\n"], ["def fitter():\n", "    other()\n"]
+    for number, lines in enumerate(cells):
+        monkeypatch.setitem(linecache.cache, f"<ipython-input-{number}-ab>", (0, None, lines, ""))
+    tree = call_tree([StackTime(0, (Call(Code("fit", CELL, 1, is_users=True), 2),), cpu_s=1.0)], 0.1)
+    assert [each.text for each in with_source(built.profile(bins=10, call_tree=tree)).excerpts] == ["    new()"]

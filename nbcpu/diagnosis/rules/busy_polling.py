@@ -55,7 +55,10 @@ def _loops(facts: Facts) -> dict[Loop, _Turns]:
         loops |= {(excerpt.file, line): loop for line in excerpt.lines if loop}
     for thread in (thread for thread in facts.busy if loops and not thread.is_worker):
         for spent in calls.of([thread], Doing.WORK, Doing.WAIT, Doing.TRANSFER):
-            lines = [(calls.code(call).path or calls.code(call).file, calls.tree.node_line[call]) for call in calls.users_calls(spent.node)]
+            lines = [
+                (calls.code(call).path or calls.code(call).file, calls.tree.node_line[call])
+                for call in calls.users_calls(spent.node)
+            ]
             if (loop := next((loops[line] for line in lines if line in loops), None)) and loop.only_asks:
                 below = {bare_name(code) for code in calls.library_calls(spent.node) if code.file}
                 step = steps.get(lines[0], Step.WORKS) if below.isdisjoint(_SUCCESS) else Step.TAKES
@@ -73,7 +76,9 @@ def _candidate(facts: Facts, loop: Loop, turns: _Turns) -> Candidate | None:
         return None
     if loop.awaits and all_s >= _ONLY_TASK * facts.calls.cpu_s(threads, Doing.WORK):
         idle_s += facts.calls.cpu_s(threads, Doing.EVENT_LOOP)
-    if idle_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s) * (_LEAST_IF_SLEEPING if Step.SLEEPS in turns.spent else 1):
+    if idle_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s) * (
+        _LEAST_IF_SLEEPING if Step.SLEEPS in turns.spent else 1
+    ):
         return None
     idle = [each for step, spent in turns.spent.items() if step <= Step.TRIES for each in spent]
     # A loop on the clock alone often stands in for work, on purpose.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.calls import Doing
-from nbcpu.diagnosis.crews import STARVED, Crew, crews_of, most_alive
+from nbcpu.diagnosis.crews import Crew, crews_of, most_alive
 from nbcpu.diagnosis.facts import AT_WORK, Facts, cpu_of
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
 from nbcpu.model.blame import Place, is_top_level
@@ -32,7 +32,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate 
 
 
 def _starved(facts: Facts, crew: Crew) -> Candidate | None:
-    consumer = max([crew.parent, *facts.threads_of(crew.parent.pid)], key=lambda thread: thread.waits.get("loader", 0))
+    consumer = crew.consumer(facts)
     workers = crew.loaders or list(crew.members)
     running, active_s = max(facts.most_at_once(workers), 1), facts.active_s(workers)
     load = cpu_of(workers) / (running * active_s) if active_s else 0.0
@@ -43,9 +43,11 @@ def _starved(facts: Facts, crew: Crew) -> Candidate | None:
     idle_cores, physical = facts.idle_s() / facts.wall_s, len(facts.machine.allowed_physical)
     is_loader, size = bool(crew.loaders) or "loader" in consumer.waits, max(most_alive(workers), running)
     has_room = min(idle_cores, physical - size) >= _SPARE * physical
-    starting_s = facts.calls.cpu_s(workers, Doing.START) / running  # more workers would not shorten that
-    if waited_s - starting_s < max(STARVED * facts.wall_s, _LEAST_S) or not (is_loader or has_room):
+    if waited_s < _LEAST_S or not crew.starves(facts, waited_s) or not (is_loader or has_room):
         return None
+    spin_s = sum(thread.spin_s or 0.0 for thread in facts.threads_of(consumer.pid) if thread.is_worker)
+    if is_loader:  # a core on which the loop's pool only spins would serve a worker as well
+        idle_cores = max(idle_cores, min(idle_cores + spin_s / facts.wall_s, facts.capacity - size))
     who = "The loop" if consumer.pid == facts.root else facts.name_of(consumer.pid).capitalize()
     what = words.count(size, "loader worker" if is_loader else "worker process")
     by = facts.calls.staying_in if load < _WAITING_TOO else facts.calls.working_in
@@ -58,10 +60,10 @@ def _starved(facts: Facts, crew: Crew) -> Candidate | None:
         detail=detail,
         evidence={"waited_s": waited_s, "workers": size, "worker_load": load, "idle_cores": idle_cores},
         measured=f"It waited for {words.seconds(waited_s)} of {words.seconds(facts.wall_s)}, "
-        f"and the {what} ran for {words.seconds(cpu_of(workers))}.",
+        f"and the workers ran for {words.seconds(cpu_of(workers))}.",
         place=place,
         place_of="the loading was" if is_loader else "the workers' time was",
-        cost_s=max(idle_cores, 1.0) * waited_s if is_loader else idle_cores * waited_s,
+        cost_s=max(idle_cores, 1.0) * waited_s + spin_s if is_loader else idle_cores * waited_s,
         fix=fix,
         explains=["gil-bound", "single-core"],
     )
@@ -116,7 +118,7 @@ def _explain(
         return detail, Fix(f"{text} If each epoch is short, keep the workers: `persistent_workers=True`.")
     if idle_cores >= _IDLE_CORES:
         detail = f"{'It was' if size == 1 else 'They were'} {words.percent(load)} busy,"
-        detail += f" while {words.amount(idle_cores)} cores stood idle."
+        detail += f" while {words.amount(idle_cores)} cores did no work."
         more = f"aise {option} from {size} to about {size + math.floor(idle_cores + 0.5)}{tune}."
         return detail, Fix(f"{cheaper} Or r{more}" if is_guilty else f"R{more}")
     return "The CPUs were full.", Fix(f"More workers will not help. {cheaper}")

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
 from nbcpu.diagnosis.calls import Doing
-from nbcpu.diagnosis.crews import STARVED
+from nbcpu.diagnosis.crews import crews_of, most_alive
 from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
 from nbcpu.diagnosis.pools import controller_of_team, how_to_size, larger_than
 from nbcpu.diagnosis.rule import SYMPTOMS_OF_CONTENTION, Candidate, Rule, Topic
 from nbcpu.model.findings import Fix
 from nbcpu.model.settings import Settings
-from nbcpu.model.threads import ThreadReport
+from nbcpu.model.threads import Thread, ThreadReport
 
 _PROBLEM, _NOTE = 0.4, 0.2  # queueing over CPU time; three busy threads on two CPUs give 0.5
 _LEAST_S = 0.2  # processes that start together queue about this long
@@ -77,11 +77,11 @@ def _starting(facts: Facts, thread: Thread) -> float:
 
 def _loader_is_the_limit(facts: Facts) -> bool:
     """The loop waits for workers that fit the CPUs, so whatever queues beside them matters less."""
-    waiting = {
-        thread.pid for thread in facts.profile.threads if thread.waits.get("loader", 0) >= STARVED * facts.wall_s
-    }
-    others = [thread for thread in facts.busy if thread.pid not in waiting]
-    return len(waiting) == 1 and 0 < facts.most_at_once(others) <= len(facts.allowed)
+    for crew in crews_of(facts):
+        if crew.starves(facts, crew.consumer(facts).waits.get("loader", 0.0)):
+            others = [thread for thread in facts.busy if thread.pid != crew.parent.pid]
+            return facts.most_at_once(others) <= len(facts.allowed)
+    return False
 
 
 def _who_competed(facts: Facts, pids: list[int], callers: int) -> str:
@@ -102,8 +102,13 @@ def _who_competed(facts: Facts, pids: list[int], callers: int) -> str:
 def _fix(facts: Facts, callers: int) -> Fix:
     cpus, teams = facts.whole_cpus, facts.working_teams
     fewer = f"Run at most {cpus} at a time (`num_workers`, `n_jobs`, `max_workers`)."
+    # A parent that works beside as many workers as there are CPUs is one too many, but their number is no news.
+    is_parent_extra = any(cpus >= most_alive(crew.members) >= callers - 1 for crew in crews_of(facts))
+    too_many = callers > cpus and not is_parent_extra
     if not teams:
-        return Fix(f"{fewer} More only take turns.")
+        return Fix(
+            "Use fewer workers, to leave their parent a CPU." if is_parent_extra else f"{fewer} More only take turns."
+        )
     passive = " ".join(sorted({"=".join(team.kind.passive) for team in teams if team.kind.passive}))
     if passive and callers == 1 and len(teams) > 1 and all(len(team.workers) < cpus for team in teams):
         text = f"Each pool spins on the CPUs that the next one needs. Start {facts.launch} with passive waiting"
@@ -112,11 +117,11 @@ def _fix(facts: Facts, callers: int) -> Fix:
     each = max(cpus // callers, 1)
     each = each if each < largest else largest // 2  # several pools in each process
     if not each:
-        return Fix(f"Each pool has one thread already. {fewer if callers > cpus else 'Run fewer things at a time.'}")
+        return Fix(f"Each pool has one thread already. {fewer if too_many else 'Run fewer things at a time.'}")
     larger = [team for team in teams if team.size > each]
     text = how_to_size(facts, larger, each, f"Give each pool {words.count(each, 'thread')}")
     can_try = any(controller_of_team(facts, team).size_variables for team in larger)
-    return Fix(f"{text} {fewer}" if callers > cpus else text, Settings(threads=each) if can_try else None)
+    return Fix(f"{text} {fewer}" if too_many else text, Settings(threads=each) if can_try else None)
 
 
 RULE = Rule(

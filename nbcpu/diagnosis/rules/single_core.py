@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
+from nbcpu.diagnosis.calls import Doing
 from nbcpu.diagnosis.facts import GPU_BOUND, Facts, cpu_of, share_in
 from nbcpu.diagnosis.pools import controller_of, pool_at_work, pool_of_one, size_variables
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
@@ -38,7 +39,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate 
         yield candidate
     elif not (_ONE_CORE[0] <= cores <= _ONE_CORE[1] and (busiest.cpu_s or 0.0) >= _ONE_THREAD * facts.cpu_s):
         yield _small_pool(facts)
-    elif facts.capacity > 1:
+    elif facts.capacity > 1 and 2 * facts.calls.cpu_s([busiest], Doing.START) < facts.cpu_s:  # imports need no note
         yield _serial(facts, busiest)
 
 

@@ -21,6 +21,7 @@ from nbcpu.runtimes.registry import kind_owning
 # Shares of the workers' own time, so that they hold for 1 worker and for 127. Some spin is the price of
 # quick wake-ups: the workers of a well-fed training loop spin for a fifth to a half of their time.
 _PROBLEM_SHARE, _NOTE_SHARE = 0.6, 0.35
+_PROBLEM_SHARE_IF_BUSY, _NEVER_PAUSES = 0.8, 0.85  # the second is of the wall time
 _NEEDLESS_SHARE = 0.85  # workers that spin this much add next to nothing
 _LEAST_OF_ALL = 0.2  # of all CPU time: a small pool that spins beside much real work matters little
 # For each worker. OpenBLAS's single spin of about 0.1 s after any call stays a note; Intel's 0.2 s does not.
@@ -174,18 +175,25 @@ def _candidate(facts: Facts, spin: _Spin) -> Candidate | None:
     )
     after = f", and for {words.seconds(spin.after_s)} after it" if spin.after_s >= 0.001 else ""
     return Candidate(
-        problem=spin.endless or (spin.share >= _PROBLEM_SHARE and spin.each_s >= _PROBLEM_S),
+        problem=spin.endless or (spin.share >= _problem_share(facts, spin) and spin.each_s >= _PROBLEM_S),
         headline=f"Idle {who} burnt {estimated}{words.amount(spin.total_s)} of {words.amount(all_s)} CPU seconds.",
         detail=_detail(facts, spin, woke, burnt),
         evidence=evidence,
         measured=f"{words.count(spin.workers, 'thread')} spun for {words.seconds(spin.in_cell_s)} in the run{after}: "
         f"{words.percent(spin.share)} of the workers' CPU time.",
-        place=None if place and woke and is_top_level(place.code) else place,
+        place=None if place and (woke or burnt) and is_top_level(place.code) else place,
         place_of="the spin followed calls",
         cost_s=spin.total_s,
         fix=_fix(facts, spin),
         explains=[Topic.REMARK],
     )
+
+
+def _problem_share(facts: Facts, spin: _Spin) -> float:
+    """A loop that never pauses, as in training a small model, gains speed from spin between its brief jobs."""
+    callers = [thread for thread in facts.threads_of(spin.teams[0].pid) if not thread.is_worker]
+    never_pauses = cpu_of(callers) + wait_of(callers) >= _NEVER_PAUSES * facts.wall_s
+    return _PROBLEM_SHARE_IF_BUSY if never_pauses and not spin.mostly_after else _PROBLEM_SHARE
 
 
 def _lines(facts: Facts, spin: _Spin) -> tuple[Line | None, Line | None]:
