@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import re
 import textwrap
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -37,6 +38,7 @@ _ASK_WITHOUT_ARGUMENTS = (
 )
 _ASK = ("poll", "exists", "isfile", "is_file", "waitpid")
 _TAKE = ("get", "get_nowait", "put_nowait", "pop", "popleft", "result", "accept", "read")
+_SELECTS = re.compile(r"(\b|_)sel(ect|ector)?\.select\(|timeout|^select\(.*\[\]")  # and not a data frame's columns
 _READ_ONLY = ("is_set", "len", "any", "all", "list", "values", "items")
 
 
@@ -121,6 +123,8 @@ def _own_step(node: ast.stmt, helpers: Collection[str]) -> Step:
     match node:
         case ast.Pass() | ast.Continue() | ast.Break() | ast.Try() | ast.Global() | ast.FunctionDef():
             return Step.NOTHING
+        case ast.Assign(value=ast.Constant()):
+            return Step.NOTHING
         case ast.With():
             return Step.FLAG
         case ast.While(test=ast.Compare(ops=[ast.NotIn()], left=value)):  # anywhere else, `in` may be a long search
@@ -145,6 +149,8 @@ def _step_of(node: ast.AST, helpers: Collection[str]) -> Step:
         return Step.FLAG
     if isinstance(node, ast.In | ast.NotIn) or (isinstance(node, ast.operator) and not isinstance(node, ast.Sub)):
         return Step.WORKS
+    if isinstance(node, ast.IfExp) and _step_of(node.test, helpers) is Step.ASKS:
+        return Step.ASKS if _step_of(node.body, helpers) < Step.WORKS else Step.WORKS
     parts = [_step_of(part, helpers) for part in ast.iter_child_nodes(node)]
     most = max(parts, default=Step.NOTHING)
     if isinstance(node, ast.Call):
@@ -156,7 +162,6 @@ def _step_of(node: ast.AST, helpers: Collection[str]) -> Step:
 
 def _step_of_call(call: ast.Call, helpers: Collection[str]) -> Step:
     name, arguments = _name(call), len(call.args) + len(call.keywords)
-    has_timeout = any(each.arg in ("timeout", "blocking") for each in call.keywords)
     is_number = arguments == 1 and bool(call.args) and _is_constant(call.args[0], int | float)
     if name in _CLOCKS and not arguments:
         return Step.CLOCK
@@ -166,8 +171,8 @@ def _step_of_call(call: ast.Call, helpers: Collection[str]) -> Step:
         return Step.ASKS
     if name in ("wait", "acquire") and arguments:
         return Step.ASKS
-    if name == "select" and (has_timeout or is_number or "select.select(" in ast.unparse(call) or arguments == 4):
-        return Step.ASKS  # and not a data frame's
+    if name == "select" and (is_number or _SELECTS.search(ast.unparse(call))):
+        return Step.ASKS
     if name in _TAKE or name.startswith("recv"):
         return Step.TAKES
     return Step.FLAG if name in _READ_ONLY or name in helpers else Step.WORKS

@@ -16,6 +16,8 @@ POLLS = {
     "a queue with some work": (RETRY.format("q.get(False)"), {GET: 0.75, "f:6 handle:20": 0.25}),
     "a socket": (RETRY.format("s.recv(9)"), {"f:3": 0.9, "f:4": 0.1}),
     "select": (SELECT, {"f:2": 0.95, "f:3": 0.05}),
+    "a selector": ("while on:\n  for key, _ in sel.select(pause):\n    handle(key)", {"f:2": 1.0}),
+    "take if ready": ("while on:\n  item = pipe.recv() if pipe.poll() else None", {"f:2": 1.0}),
     "a pipe": ("while not pipe.poll(): pass", {"f:1 multiprocessing/connection.py/poll": 1.0}),
     "sleep(0)": ("while not done:\n  time.sleep(0)", {"f:2": 1.0}),
     "threads": ("while any(t.is_alive() for t in ts):\n  pass", {"f:1 <genexpr>:1 threading.py/is_alive": 1.0}),

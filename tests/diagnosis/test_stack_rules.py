@@ -92,11 +92,17 @@ def test_one_worker_that_ends_long_after_the_others(n):
 @any_size
 @pytest.mark.parametrize(
     "others",
-    [until(3.8), until(2.0), until(0.5, then=f"{TASK} download:9"), until(0.5, task=f"{WORKER} report:5"), until(0.0)],
-    ids=["even", "one task more", "asleep in their tasks", "another job", "a single task"],
+    [until(3.8), until(2.0), until(0.5, then=f"{TASK} download:9"), until(0.5, task=f"{WORKER} report:5")],
+    ids=["even", "one task more", "asleep in their tasks", "another job"],
 )
 def test_workers_that_even_shares_would_not_help(n, others):
     assert problems(with_workers([actor(MAPS)], lambda number: others if number else until(4.0), n)) == {}
+
+
+@pytest.mark.parametrize(("call", "tasks", "found"), [("map", 1, ["imbalance"]), ("apply", 1, []), ("map", 3, [])])
+def test_workers_that_were_never_seen_at_work_count_only_beside_a_map_s_lone_straggler(call, tasks, found):
+    parent = actor(Part(f"<module>:2 multiprocessing/pool.py/{call}", 0.0))
+    assert list(problems(with_workers([parent], lambda number: until(4.0 * (number < tasks)), 8))) == found
 
 
 @pytest.mark.parametrize(("load", "found"), [(1.0, ["imbalance"]), (0.5, [])])

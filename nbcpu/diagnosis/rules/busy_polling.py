@@ -105,7 +105,7 @@ def _finds_nothing(loop: Loop, turns: _Turns) -> bool:
     all_s, idle_s, threads = turns.cpu_s(), turns.cpu_s(last=Step.TRIES), turns.threads.values()
     if turns.cpu_s(Step.MISSES, Step.TRIES) < _ASKING * all_s:
         return not loop.counts and idle_s >= _IDLE_IF_ONLY_LOOKING * all_s
-    has_missed = turns.in_queue or turns.cpu_s(Step.MISSES, Step.MISSES) >= _FEWEST_MISSES * all_s
+    has_missed = turns.in_queue or turns.cpu_s(Step.MISSES, Step.SLEEPS) >= _FEWEST_MISSES * all_s
     if (Step.TRIES in turns.spent and not has_missed) or turns.cpu_s(Step.TAKES, Step.TAKES) > _MOST_SUCCESS * all_s:
         return False
     spent = [each for group in turns.spent.values() for each in group]

@@ -22,8 +22,8 @@ _IDLE_CORES = 0.5  # with less, there was nowhere else to run
 _IN_PYTHON = 0.5  # of their work: this much is quoted as evidence
 _HARDLY_IN_PYTHON = 0.1  # with less, the lock that they share may be another
 _CONVOY_S, _CONVOY_OF_WALL = 0.5, 0.35  # for which one thread queued
-_BRIEF = 0.2  # its own CPU time, over its wait and over the busy thread's time
-_MOSTLY_QUEUES = 0.6  # of its time in those calls: with less, the calls themselves are slow
+_BRIEF = 0.3  # its own CPU time, over its wait and over the busy thread's time
+_MOSTLY_QUEUES = 0.45  # of its time in those calls: with less, the calls themselves are slow
 _FEWEST_TURNS_PER_S, _MOST_TURNS_PER_S = 30, 1500  # 200 by default; with the most, the interval is short already
 _PAUSES = re.compile(r"\b(sleep|wait|join)\(")
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from nbcpu.diagnosis import words
-from nbcpu.diagnosis.calls import Doing
+from nbcpu.diagnosis.calls import Doing, bare_name
 from nbcpu.diagnosis.crews import crews_of, most_alive
 from nbcpu.diagnosis.facts import Facts, cpu_of, wait_of
 from nbcpu.diagnosis.rule import Candidate, Rule, Topic
@@ -20,6 +20,7 @@ _RUNS, _FLAT_OUT = 0.1, 0.7  # shares of a stretch
 _TOOK_PART_S = 0.02  # a worker with less had no task
 _PARENT_RESTS = 0.3  # cores: a busier parent is what the workers wait for
 _ASLEEP_IN_TASKS = 0.3  # of the workers' idle time: with more, they had tasks, and those waited for something
+_MAPS = ("map", "starmap", "result_iterator", "_retrieve")  # multiprocessing's, the executors' and joblib's
 _IN_PARALLEL = 1.3  # cores: threads that never used more may be bound by the GIL, and gain nothing from even shares
 
 
@@ -37,7 +38,9 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate 
 def _in_group(facts: Facts, parent: Thread, workers: list[Thread]) -> Candidate | None:
     calls, are_threads = facts.calls, workers[0].pid == parent.pid
     overhead = Doing.START, Doing.TRANSFER, Doing.WAIT
-    workers = [each for each in workers if cpu_of([each]) - calls.cpu_s([each], *overhead) >= _TOOK_PART_S]
+    worked = [each for each in workers if cpu_of([each]) - calls.cpu_s([each], *overhead) >= _TOOK_PART_S]
+    # A map has several tasks, so if only one worker was seen at work, the others' were tiny or all in its chunk.
+    workers = workers if len(worked) == 1 and not are_threads and _maps(facts, parent) else worked
     lanes = min(most_alive(workers), facts.whole_cpus)
     if lanes < 2:
         return None
@@ -80,6 +83,11 @@ def _in_group(facts: Facts, parent: Thread, workers: list[Thread]) -> Candidate 
         ),
         explains=["loader-starved", "single-core"],
     )
+
+
+def _maps(facts: Facts, parent: Thread) -> bool:
+    longest = max(facts.calls.of([parent]), key=lambda each: each.wall_s, default=None)
+    return longest is not None and any(bare_name(code) in _MAPS for code in facts.calls.library_calls(longest.node))
 
 
 def _activity(facts: Facts, worker: Thread, is_thread: bool) -> list[float]:
