@@ -69,5 +69,5 @@ def test_the_widgets_work_in_the_classic_notebook(tmp_path):
         expect(notebook.run(2)).to_contain_text("size 1")
         assert (notebook.errors, notebook.outside) == ([], [])
         expect(cell.locator("[class^=nbcpu-still]")).to_contain_text("Run 1")
-        notebook.page.evaluate("Jupyter.notebook.kernel.restart()")
+        notebook.page.evaluate("new Promise((done) => Jupyter.notebook.kernel.restart(() => done()))")
         expect_dead(cell)
