@@ -153,6 +153,7 @@ def test_a_reopened_notebook_shows_the_picture_the_text_and_the_reruns(server):
             press(cell, "Re-run")
             row_of(cell, run)
         expect(cell.locator("[class^=nbcpu-still]")).to_contain_text("Run 2")
+        expect(cell).not_to_contain_text("saving may not keep")
         notebook.save()
         assert notebook.errors == []
     assert "widgets" not in json.loads(notebook.path.read_text())["metadata"]

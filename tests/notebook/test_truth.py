@@ -111,6 +111,9 @@ def test_runs_are_saved_compared_and_kept_when_the_variables_are_copied_again(ke
     assert all("First run → Run 2" in html for html in (view.html, saved["text/html"]))
     view.set("Compare with", "Run 1")
     view.wait_for("Run 1 → Run 2")
+    assert "saving may not keep" not in view.html
+    kernel.client.session.session = "a-reloaded-page"
+    rerun(view, "saving may not keep")
 
 
 def test_each_search_starts_from_what_is_on_the_screen(own_kernel):
@@ -132,6 +135,7 @@ def test_each_search_starts_from_what_is_on_the_screen(own_kernel):
     assert ("current: 1 thread" in view.html, "this search:" in view.html) == (True, False)
     kernel.run("fails = False")
     view.set("Wait policy", "passive")
+    view.wait_for("The controls have moved since this search")
     tune("Keep passive")
     assert "The baseline had passive from the controls" in view.html
     assert any("Keep passive" in saved["text/plain"] for saved in kernel.updates.values())

@@ -9,7 +9,7 @@ from typing import Any
 
 import ipywidgets
 
-from nbcpu.api.rerun import KernelSettings, Progress, UncopyableError, UnguardedError, WriteRefusedError
+from nbcpu.api.rerun import KernelSettings, Progress, TooLongError, UncopyableError, UnguardedError, WriteRefusedError
 from nbcpu.api.tuning import TuneRequest, most_runs
 from nbcpu.model.findings import Finding
 from nbcpu.model.profile import Profile
@@ -29,7 +29,7 @@ from nbcpu.views.markup import code_block, folded, fragment
 from nbcpu.views.words import clean, settings_label
 
 _OUT_OF_REACH = (
-    "This page was loaded after the cell ran, so saving will not keep these runs. Run the cell again for that."
+    "This page was loaded after the cell ran, so saving may not keep these runs. Run the cell again for that."
 )
 
 
@@ -53,7 +53,7 @@ class ProfilePanel(Panel):
         self._first = first = Run(FIRST_RUN, asked, self._kernel, record)
         parts = [self._stale, self._verdict, self._findings, self._plots, self._details]
         # Keeping a function's locals for a later re-run would keep alive what the function has let go.
-        self._can_rerun = not cell.in_function
+        self._can_rerun = not (cell.in_function or record.cluster)  # and a copy has no connection to a cluster
         if self._can_rerun:
             self._runs = RunList(first, self._show, self._save)
             self._reruns = Reruns(self.registry, cell, first, self.activity, self._runs.add)
@@ -89,8 +89,6 @@ class ProfilePanel(Panel):
         if self._can_rerun:
             self._controls.refresh(kernel)
             self._qualify()
-            if self._tuned:
-                self._tuned.refresh(kernel)
 
     def close(self) -> None:
         super().close()
@@ -137,6 +135,8 @@ class ProfilePanel(Panel):
         self._mismatch.value = (
             caption(label(f"The report above is not for these settings, but for {shown.label}.")) * differs
         )
+        if self._tuned:
+            self._tuned.refresh(self._kernel, asked)
         set_visible(self._old_copy, self._reruns.is_copy_old and not self.activity.busy)
 
     def _after_job(self) -> None:
@@ -193,7 +193,7 @@ class ProfilePanel(Panel):
         copy.adopt(kernel)
         request = TuneRequest(env=asked.env, base=kernel.lacking(dataclasses.replace(asked, env={})))
         repeats_first = asked == first.asked and not kernel.changes_since(first.kernel)
-        self._tuned = result = TuningResult(self.registry, kernel, inline=self._inline)
+        self._tuned = result = TuningResult(self.registry, kernel, asked, inline=self._inline)
         replace_children(self._tuning, [result.box])
 
         def follow(progress: Progress) -> None:
@@ -233,6 +233,8 @@ class ProfilePanel(Panel):
                 self.activity.offer("Allow writes", "Let re-runs of this cell change existing files", allow_writes)
             elif isinstance(error, UnguardedError):
                 self.activity.offer("Run anyway", "Re-run this cell although it may change your files", accept_risk)
+            elif isinstance(error, TooLongError):
+                self.activity.say("This button's budget is fixed. For another, use `%%cputune --budget SECONDS`.")
             elif isinstance(error, UncopyableError) and self._reruns.can_run_in_place:
                 self.activity.say(
                     "The cell can run again in this kernel, with the threads and affinity above. "

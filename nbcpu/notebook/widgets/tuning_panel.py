@@ -24,10 +24,10 @@ _KERNEL_NAME = "nbcpu-tuned"
 
 
 class TuningResult:
-    """Part of the view of `%%cputune`, and of a profile's after Tune. `kernel` is as the search finds it."""
+    """Part of the view of `%%cputune`, and of a profile's after Tune. The baseline is `asked` in `kernel`."""
 
-    def __init__(self, registry: Registry, kernel: KernelSettings, *, inline: bool) -> None:
-        self._registry, self._kernel, self._inline = registry, kernel, inline
+    def __init__(self, registry: Registry, kernel: KernelSettings, asked: Settings, *, inline: bool) -> None:
+        self._registry, self._kernel, self._asked, self._inline = registry, kernel, asked, inline
         self._record: Tuning | None = None
         self._activity = Activity(registry.jobs)
         self._stale, self._verdict, self._plots, self._table = (ipywidgets.HTML() for _ in range(4))
@@ -40,10 +40,14 @@ class TuningResult:
         bundle = html.static_bundle(self._record) if self._record else None
         return (bundle["text/html"], f"\n\n{bundle['text/plain']}") if bundle else ("", "")
 
-    def refresh(self, kernel: KernelSettings) -> None:
+    def refresh(self, kernel: KernelSettings, asked: Settings) -> None:
         self._activity.refresh(kernel)
-        changes = kernel.changes_since(self._kernel)
-        self._stale.value = stale_note(changes, "this search", "Its baseline had the earlier settings.")
+        had = f"Its baseline had {settings_label(self._kernel.under(self._asked), 'other settings')}."
+        if changes := kernel.changes_since(self._kernel):
+            self._stale.value = stale_note(changes, "this search", had)
+        else:
+            moved = kernel.under(asked) != kernel.under(self._asked)
+            self._stale.value = html.message_html(f"The controls have moved since this search. {had}") * moved
 
     def show_rows(self, record: Tuning | None) -> None:
         if record:
@@ -82,6 +86,10 @@ class TuningResult:
                 f"Installed the kernel `{name}` in `{folder}`. Choose it under Kernel, Change Kernel; "
                 "the list may take a minute to show it."
             )
+            if recipe.params:
+                self._activity.say(
+                    f"It sets no variables. Set `{settings_label(Settings(params=recipe.params))}` yourself."
+                )
 
         def ask(error: BaseException) -> None:
             if isinstance(error, KernelExistsError):
@@ -99,14 +107,14 @@ class TuningPanel(Panel):
 
     def __init__(self, shell: Any, *, inline: bool) -> None:
         super().__init__(shell)
-        self._result = TuningResult(self.registry, KernelSettings.read(), inline=inline)
+        self._result = TuningResult(self.registry, KernelSettings.read(), Settings(), inline=inline)
         self.activity.shows_every_notice = True
         self.activity.start_progress("Copying the cell's inputs")
         self.activity.say("Interrupt the kernel to stop. The results so far are kept.")
         self.fill(self.activity.box, self._result.box, shared_plots=not inline)
 
     def refresh(self, kernel: KernelSettings) -> None:
-        self._result.refresh(kernel)
+        self._result.refresh(kernel, Settings())
 
     def follow(self, progress: Progress) -> None:
         self.activity.count_down(progress)
