@@ -6,6 +6,7 @@ Each public function returns a fragment, which brings its own style and takes it
 from __future__ import annotations
 
 import base64
+import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -83,8 +84,11 @@ def _title(record: Record) -> str:
         return f"{len(record.parts)} hosts: {_title(record.parts[0])}"
     lines = (line for line in record.lines if line.source.strip())
     longest = max(lines, key=lambda line: max(line.wall_s, line.cpu_s or 0), default=None)
-    named = f": {longest.source.strip()}" if longest else time.strftime(" of %F %T", time.localtime(record.started_at))
-    return record.title or record.kind.title() + named
+    if record.title or longest:
+        return record.title or f"{record.kind.title()}: {longest and longest.source.strip()}"
+    with contextlib.suppress(OverflowError, OSError, ValueError):  # a host's clock may hold anything
+        return f"{record.kind.title()} of {time.strftime('%Y-%m-%d %H:%M', time.localtime(record.started_at))}"
+    return record.kind.title()
 
 
 def comparison_html(

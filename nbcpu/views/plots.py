@@ -9,6 +9,7 @@ import base64
 import dataclasses
 import functools
 import gzip
+import heapq
 import html
 import importlib.util
 import json
@@ -82,10 +83,11 @@ def comparison_frame(record: Comparison) -> str:
 
 def _opening_hosts(record: Profile) -> list[tuple[str, Scene | None]]:
     """Each host's name, and its own plots if it is among the busiest."""
-    least_s = sorted(host.summary.cpu_s or 0 for host in record.parts)[-_MOST_OPENING_HOSTS:][0]
+    hosts, offsets = record.parts, start_offsets(record.parts)
+    busiest = set(heapq.nlargest(_MOST_OPENING_HOSTS, range(len(hosts)), key=lambda at: hosts[at].summary.cpu_s or 0))
     return [
-        (clean(host.machine.host, 80), scene_of(host, offset_s, True) if (host.summary.cpu_s or 0) >= least_s else None)
-        for host, offset_s in zip(record.parts, start_offsets(record.parts), strict=True)
+        (clean(host.machine.host, 80), scene_of(host, offsets[at], named=True) if at in busiest else None)
+        for at, host in enumerate(hosts)
     ]
 
 
