@@ -5,16 +5,18 @@ Lines, threads and time are summed away, and a function that calls itself direct
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbcpu.model.call_tree import CELL as CELL
-from nbcpu.model.call_tree import ROOT, CallTree, Code, is_cell_file
+from nbcpu.model.call_tree import CELL, ROOT, CallTree, Code, is_cell_file
 from nbcpu.model.profile import Profile
 
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
+_IDLE_SHARE = 0.02  # of a core
 _INSTALLED = re.compile(r".*/(site-packages|dist-packages|lib/python\d\.\d+t?|Lib)/")
 
 
@@ -27,13 +29,23 @@ def trees_of(profile: Profile) -> list[tuple[Profile, CallTree]]:
     return [(host, host.call_tree) for host in profile.parts or (profile,) if host.call_tree]
 
 
+def idle_helpers(host: Profile, tree: CallTree) -> set[int]:
+    """Libraries' threads that only wait, as a queue's feeder does. Each has as much wall time as the whole run."""
+    in_users: list[bool] = []
+    for parent, code in zip(tree.node_parent, tree.node_code, strict=True):
+        in_users.append(tree.codes[code].is_users or (parent != ROOT and in_users[parent]))
+    least_s = _IDLE_SHARE * host.summary.wall_s
+    idle = {at for at, thread in enumerate(host.threads) if thread.owner != "main" and (thread.cpu_s or 0) < least_s}
+    return idle and idle.difference(itertools.compress(tree.thread, map(in_users.__getitem__, tree.node)))
+
+
 class Times(NamedTuple):
     """Of one run. Each has a value for every node, without the node's callees."""
 
     cpu_s: list[float]
     spin_s: list[float]
     unsplit_s: list[float]  # the CPU time whose spin is unknown
-    wall_s: list[float]
+    wall_s: list[float]  # without `idle_helpers`
     samples: list[float]
 
 
@@ -89,11 +101,13 @@ class CallGraph:
         cpu, spin, unsplit, wall, counts = times = Times(*([0.0] * len(self.parent) for _ in Times._fields))
         for (host, tree), nodes in zip(trees_of(profile), places, strict=True):
             is_split = [thread.spin_s is not None for thread in host.threads]
+            idle = idle_helpers(host, tree)
             rows = zip(tree.thread, map(nodes.__getitem__, tree.node), *tree.amounts[:4], strict=True)
             for thread, node, cpu_s, spin_s, wall_s, samples in rows:
                 cpu[node] += cpu_s
-                wall[node] += wall_s
-                counts[node] += samples
+                if thread not in idle:
+                    wall[node] += wall_s
+                    counts[node] += samples
                 if is_split[thread]:
                     spin[node] += spin_s
                 else:
@@ -109,10 +123,12 @@ class CallGraph:
         return totals
 
     def users_above(self) -> list[int]:
-        """For every node, the nearest one of the user's, which may be itself; ROOT where there is none."""
+        """For every node, the nearest function of the user's, which may be itself; ROOT where there is none."""
         nearest: list[int] = []
-        for node, (parent, code) in enumerate(zip(self.parent, self.code, strict=True)):
-            nearest.append(node if self.codes[code].is_users else ROOT if parent == ROOT else nearest[parent])
+        for node, (parent, at) in enumerate(zip(self.parent, self.code, strict=True)):
+            above, code = ROOT if parent == ROOT else nearest[parent], self.codes[at]
+            is_function = code.is_users and (above == ROOT or not code.name.endswith(_COMPREHENSIONS))
+            nearest.append(node if is_function else above)
         return nearest
 
     def by_function(self, *columns: Sequence[float]) -> list[FunctionSums]:

@@ -82,6 +82,7 @@ class Comparison:
     runs: tuple[Profile, Profile] = field(repr=False, metadata=INTERNAL)
     names: tuple[str, str] = field(repr=False, metadata=INTERNAL)
     calls: SharedCalls | None = field(repr=False, compare=False, metadata=INTERNAL)  # if both runs have stacks
+    held_up_share: float = field(repr=False, metadata=INTERNAL)  # of the slower run's wall time, by other processes
 
 
 def compare(before: Profile, after: Profile, names: tuple[str, str] = ("before", "after")) -> Comparison:
@@ -90,26 +91,42 @@ def compare(before: Profile, after: Profile, names: tuple[str, str] = ("before",
     places = [graph.add(run, rename.__getitem__) for run, rename in zip(runs, renames, strict=True)]
     calls = SharedCalls(graph, graph.times(before, places[0]), graph.times(after, places[1]))
     has_stacks = [bool(trees_of(run)) for run in runs]
-    functions = _functions(calls, has_stacks) if any(has_stacks) else None
-    changes = _findings(before, after), _settings(before, after)
+    held_up_share = _held_up_share(max(runs, key=lambda run: run.summary.wall_s))
     return Comparison(
-        _totals(before, after, calls), functions, *changes, runs, names, calls if all(has_stacks) else None
+        _totals(before, after, calls, held_up_share),
+        _functions(calls, has_stacks, held_up_share) if any(has_stacks) else None,
+        _findings(before, after),
+        _settings(before, after),
+        runs,
+        names,
+        calls if all(has_stacks) else None,
+        held_up_share,
     )
 
 
 def is_noise(before_s: float, after_s: float, doubt_s: float = 0.0) -> bool:
-    return abs(after_s - before_s) <= max(NOISE_SHARE * min(before_s, after_s), NOISE_S) + doubt_s
+    """The root is for passing disturbances, which a long run averages out: in all 20% of 1 s, and 11% of 100 s."""
+    least_s = max(min(before_s, after_s), 0.0)
+    return abs(after_s - before_s) <= max(NOISE_SHARE * (least_s + math.sqrt(least_s)), NOISE_S) + doubt_s
 
 
-def sample_s(cpu_s: float, wall_s: float, samples: float) -> float:
-    """The time that one sample stands for."""
-    return max(cpu_s, wall_s) / max(samples, 1)
+class Sampling(NamedTuple):
+    cpu_s: float  # of a function, with its callees
+    wall_s: float
+    samples: float
+    run_samples: float
+
+    def variance(self, time_s: float) -> float:
+        """Of some part of the function's time, whose count of samples is binomial."""
+        sample_s = max(self.cpu_s, self.wall_s) / max(self.samples, 1)
+        return max(0.0, time_s * (sample_s - time_s / max(self.run_samples, 1)))
 
 
-def is_sampling_noise(times_s: Sequence[float], sample_sizes_s: Sequence[float]) -> bool:
-    """A count of samples is roughly a Poisson variable."""
-    variance = sum(time_s * size_s for time_s, size_s in zip(times_s, sample_sizes_s, strict=True))
-    return is_noise(times_s[0], times_s[1]) or abs(times_s[1] - times_s[0]) <= NOISE_SIGMAS * math.sqrt(variance)
+def is_sampling_noise(times_s: Sequence[float], samplings: Sequence[Sampling], doubt_share: float) -> bool:
+    variance = sum(map(Sampling.variance, samplings, times_s))
+    before_s, after_s = times_s
+    is_by_chance = abs(after_s - before_s) <= NOISE_SIGMAS * math.sqrt(variance)
+    return is_by_chance or is_noise(before_s, after_s, doubt_share * max(times_s))
 
 
 def _change(before: float | None, after: float | None, doubt_s: float = 0.0) -> Change:
@@ -119,27 +136,29 @@ def _change(before: float | None, after: float | None, doubt_s: float = 0.0) -> 
     return Change(before, after, ratio, is_noise(before, after, doubt_s))
 
 
-def _totals(before: Profile, after: Profile, calls: SharedCalls) -> Totals:
+def _totals(before: Profile, after: Profile, calls: SharedCalls, held_up_share: float) -> Totals:
     old, new = before.summary, after.summary
-    held_up_s = _held_up_s(after if new.wall_s > old.wall_s else before)
-    wall = _change(old.wall_s, new.wall_s, held_up_s)
+    wall = _change(old.wall_s, new.wall_s, held_up_share * max(old.wall_s, new.wall_s))
     notices = _notices(before, after, calls)
-    if wall.within_noise and not is_noise(old.wall_s, new.wall_s):
-        notices.append("Other processes held up the slower run, which could explain the difference in wall time.")
+    if held_up_share > NOISE_SHARE or (wall.within_noise and not is_noise(old.wall_s, new.wall_s)):
+        notices.append(
+            f"Other processes held up the slower run for about {held_up_share:.0%} of its wall time, which counts "
+            "as noise. Compare again when the machine is idle."
+        )
     doubt_s = _SPLIT_ERROR * max(old.cpu_s or 0, new.cpu_s or 0)
     spin, system, gc = (_change(getattr(old, key), getattr(new, key), doubt_s) for key in ("spin_s", "sys_s", "gc_s"))
     return Totals(wall, _change(old.cpu_s, new.cpu_s), spin, system, gc, tuple(notices))
 
 
-def _held_up_s(run: Profile) -> float:
-    """Roughly the wall time that the run lost to other processes: it queued, and they had its CPUs."""
+def _held_up_share(run: Profile) -> float:
+    """Roughly the share of its wall time that the run lost to other processes: it queued, and they had its CPUs."""
     delays = []
     for host in run.parts or (run,):
         allowed, queued_s = set(host.machine.allowed), host.summary.runqueue_wait_s or 0.0
         others_s = sum(core.other_s or 0.0 for core in host.cores if core.cpu in allowed)
         runnable = ((host.summary.cpu_s or 0.0) + queued_s) / max(host.summary.wall_s, NOISE_S)
         delays.append(min(queued_s, others_s) / max(1.0, min(runnable, len(allowed))))
-    return max(delays)
+    return min(1.0, max(delays) / max(run.summary.wall_s, NOISE_S))
 
 
 def _notices(before: Profile, after: Profile, calls: SharedCalls) -> list[str]:
@@ -160,18 +179,26 @@ def _notices(before: Profile, after: Profile, calls: SharedCalls) -> list[str]:
     return notices
 
 
-def _functions(calls: SharedCalls, has_stacks: list[bool]) -> tuple[FunctionChange, ...]:
+def _functions(calls: SharedCalls, has_stacks: list[bool], held_up_share: float) -> tuple[FunctionChange, ...]:
     graph, *sides = calls
     sums = graph.by_function(*(column for side in sides for column in (side.cpu_s, side.wall_s, side.samples)))
     cpus, walls, counts = sums[0::3], sums[1::3], sums[2::3]
-    rows = []
+    run_samples = [sum(side.samples) for side in sides]
+    rows, doubts = [], (0.0, held_up_share)  # of CPU time, and of wall time
     for at, code in enumerate(graph.codes):
         cpu_s, wall_s, samples = ([side.total[at] for side in measure] for measure in (cpus, walls, counts))
-        sizes_s = list(map(sample_s, cpu_s, wall_s, samples))
+        samplings = list(map(Sampling, cpu_s, wall_s, samples, run_samples))
         # Wall time blames only the user's functions: a library's idle threads wait as long as any run lasts.
         blamed = [[side.blamed[at] for side in measure] for measure in (cpus, walls)[: 1 + code.is_users]]
-        clear = [abs(times_s[1] - times_s[0]) for times_s in blamed if not is_sampling_noise(times_s, sizes_s)]
-        cpu, wall = (_sampled_change(times_s, sizes_s, has_stacks) for times_s in (cpu_s, wall_s))
+        clear = [
+            abs(times_s[1] - times_s[0])
+            for times_s, doubt in zip(blamed, doubts, strict=False)
+            if not is_sampling_noise(times_s, samplings, doubt)
+        ]
+        cpu, wall = (
+            _sampled_change(times_s, is_sampling_noise(times_s, samplings, doubt), has_stacks)
+            for times_s, doubt in zip((cpu_s, wall_s), doubts, strict=True)
+        )
         blamed_s = max(clear, default=0.0) if all(has_stacks) else 0.0
         shown = code.name, code.file, code.library, cpu.before, cpu.after, cpu.within_noise
         rows.append(FunctionChange(*shown, code, wall, blamed_s))
@@ -182,9 +209,9 @@ def _functions(calls: SharedCalls, has_stacks: list[bool]) -> tuple[FunctionChan
     return tuple(sorted(rows, key=rank, reverse=True))
 
 
-def _sampled_change(times_s: list[float], sizes_s: list[float], has_stacks: list[bool]) -> Change:
+def _sampled_change(times_s: list[float], within_noise: bool, has_stacks: list[bool]) -> Change:
     before, after = (time_s if known else None for time_s, known in zip(times_s, has_stacks, strict=True))
-    return Change(before, after, None, is_sampling_noise(times_s, sizes_s) if all(has_stacks) else None)
+    return Change(before, after, None, within_noise if all(has_stacks) else None)
 
 
 def _findings(before: Profile, after: Profile) -> FindingChanges:

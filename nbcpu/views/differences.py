@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbcpu.model.comparison import NOISE_S, NOISE_SHARE, Change, Comparison, FunctionChange
+from nbcpu.model.comparison import NOISE_SHARE, Change, Comparison, FunctionChange
 from nbcpu.views.functions import function_name, function_place
 from nbcpu.views.tables import Table
 from nbcpu.views.verdict import Figure, Verdict
@@ -11,7 +11,7 @@ from nbcpu.views.words import UNKNOWN, about, clean, finding_name, number, perce
 _MOST_FUNCTIONS = 12
 _WITHIN_NOISE = "within noise"
 NOISE_NOTE = (
-    f"Two single runs cannot prove a small difference. Under {percent(NOISE_SHARE)} or {seconds(NOISE_S)}, "
+    f"Two single runs cannot prove a small difference. Under {percent(NOISE_SHARE)}, or more in a short run, "
     "or within the sampling error, it counts as noise."
 )
 
@@ -51,7 +51,7 @@ def _movement(change: Change) -> str:
 
 
 def comparison_title(comparison: Comparison) -> str:
-    return " → ".join(clean(name, 120) for name in comparison.names)
+    return "Compared: " + " → ".join(clean(name, 120) for name in comparison.names)
 
 
 def comparison_figures(comparison: Comparison) -> list[Figure]:

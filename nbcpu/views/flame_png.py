@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nbcpu.model.call_graph import CallGraph
 from nbcpu.model.call_tree import ROOT, Code
-from nbcpu.model.comparison import is_sampling_noise, sample_s
+from nbcpu.model.comparison import Comparison, Sampling, is_sampling_noise
 from nbcpu.views.canvas import Canvas, fill
 from nbcpu.views.flames import MOST_LEVELS, Flames, kind_of
 from nbcpu.views.functions import function_name
@@ -70,11 +70,12 @@ def _boxes(flames: Flames, width: int) -> list[_Box]:
 
 def _looks(flames: Flames, code: Code, amounts: list[float]) -> tuple[str, str, float]:
     name = clean(function_name(code), 160)
-    if not flames.is_comparison:
+    if not isinstance(flames.record, Comparison):
         spin = 0.0 if flames.measure else amounts[2] / amounts[0]
         return kind_of(code), f"{name}  {seconds(amounts[flames.measure])}", spin
     before_s, after_s = times_s = amounts[flames.measure :: 3]
-    if is_sampling_noise(times_s, [sample_s(*amounts[:3]), sample_s(*amounts[3:])]):
+    samplings = [Sampling._make([*amounts[at : at + 3], sum(flames.columns[at + 2])]) for at in (0, 3)]
+    if is_sampling_noise(times_s, samplings, flames.measure * flames.record.held_up_share):
         return "library", name, 0.0
     colour, sign = ("more", "+") if after_s > before_s else ("less", "-")
     return colour, f"{name}  {sign}{seconds(abs(after_s - before_s))}", 0.0

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcpu.model import comparison
-from nbcpu.model.call_graph import CallGraph, trees_of
+from nbcpu.model.call_graph import CallGraph, idle_helpers, trees_of
 from nbcpu.model.call_tree import ROOT, Code
 from nbcpu.model.comparison import Comparison
 from nbcpu.model.merge import start_offsets
@@ -41,7 +41,8 @@ FILLS = {
     "less": ("#8ec8f0", "#1c6399"),
 }
 
-Lane = tuple[tuple[str, ...], float, float, float]  # its labels, and its host's start, end and length of a slice
+# Its labels; its host's start, end and length of a slice; and whether it is one of the `idle_helpers`.
+Lane = tuple[tuple[str, ...], float, float, float, bool]
 
 
 @dataclass(frozen=True)
@@ -159,12 +160,12 @@ def payload_of(flames: Flames) -> dict[str, Any]:
         rows: list[tuple[float, ...]] = [
             (node, 0, 0, *amounts) for node, amounts in enumerate(zip(*flames.columns, strict=True))
         ]
-        noise = comparison.NOISE_SHARE, comparison.NOISE_S, comparison.NOISE_SIGMAS
+        noise = comparison.NOISE_SHARE, comparison.NOISE_S, comparison.NOISE_SIGMAS, record.held_up_share
         more: dict[str, Any] = {"names": [clean(name, 40) for name in record.names], "noise": noise, "levels": []}
     else:
         levels, lanes, lane_of = _lanes(record)
         is_thinned = sum(len(tree.node) for _, tree in trees_of(record)) > _MOST_ROWS
-        rows = sorted(_rows(record, flames, lane_of, is_thinned))
+        rows = sorted(_rows(record, flames, lanes, lane_of, is_thinned))
         more = {"levels": levels, "lanes": lanes, "thinned": is_thinned, "coverage": coverage(record)}
         more["estimated"] = record.summary.spin_method != "measured"
     nodes, lane_column, slices, *amounts = zip(*rows, strict=True)
@@ -187,14 +188,12 @@ def payload_of(flames: Flames) -> dict[str, Any]:
 def _lanes(profile: Profile) -> tuple[list[str], list[Lane], list[list[int]]]:
     """By what the graph can be split; the finest such parts; and for each tree, the part of each thread."""
     hosts = zip(hosts_of(profile), start_offsets(hosts_of(profile)), strict=True)
-    threads = [
-        [
-            ((clean(host.machine.host, 80), *group), start_s, start_s + host.summary.wall_s, tree.slice_s)
-            for group in thread_groups(host)
-        ]
-        for host, start_s in hosts
-        if (tree := host.call_tree)
-    ]
+    threads: list[list[Lane]] = []
+    for host, start_s in hosts:
+        if tree := host.call_tree:
+            name, idle = clean(host.machine.host, 80), idle_helpers(host, tree)
+            times = start_s, start_s + host.summary.wall_s, tree.slice_s
+            threads.append([((name, *group), *times, at in idle) for at, group in enumerate(thread_groups(host))])
     sampled = [
         lanes[at] for lanes, (_, tree) in zip(threads, trees_of(profile), strict=True) for at in set(tree.thread)
     ]
@@ -208,21 +207,27 @@ def _lanes(profile: Profile) -> tuple[list[str], list[Lane], list[list[int]]]:
     return ["host", "process", "thread"][:depth], list(numbers), lane_of
 
 
-def _rows(profile: Profile, flames: Flames, lane_of: list[list[int]], is_thinned: bool) -> Iterator[tuple[float, ...]]:
+def _rows(
+    profile: Profile, flames: Flames, lanes: list[Lane], lane_of: list[list[int]], is_thinned: bool
+) -> Iterator[tuple[float, ...]]:
     """Node, lane, slice and the four amounts.
 
     To thin them, small rows of one node are summed, and given the lane and slice of one of them, drawn by weight. So
     every node keeps its total, and any thread or range is an unbiased sample.
     """
-    per_cpu_s, per_wall_s = (1 / (sum(column) or 1.0) for column in flames.columns[:2])
+    trees = trees_of(profile)
+    per_cpu_s, per_wall_s = (1 / (sum(sum(tree.amounts[at]) for _, tree in trees) or 1.0) for at in (0, 2))
     enough, draw = 2 / _MOST_ROWS * is_thinned, random.Random(0).random
-    # Each is a row and then its weight. A pool's workers have no wall time, and must not be given their caller's.
-    pending: list[list[float]] = [[key // 2, 0, 0, *[0.0] * 5] for key in range(2 * len(flames.graph.parent))]
-    for (host, tree), nodes, lanes in zip(trees_of(profile), calls_of(profile).places, lane_of, strict=True):
-        keys, is_split = [2 * flames.places[node] for node in nodes], [t.spin_s is not None for t in host.threads]
+    # Each is a row and then its weight. A node has three, so that time never moves between a pool's worker, which
+    # has no wall time, a Python thread and an idle helper.
+    pending: list[list[float]] = [[key // 3, 0, 0, *[0.0] * 5] for key in range(3 * len(flames.graph.parent))]
+    for (host, tree), nodes, numbers in zip(trees, calls_of(profile).places, lane_of, strict=True):
+        keys, is_split = [3 * flames.places[node] for node in nodes], [t.spin_s is not None for t in host.threads]
+        kinds = [1 + lanes[number][4] for number in numbers]
         columns = tree.thread, tree.node, tree.slice, tree.cpu_s, tree.wall_s, tree.spin_s
         for thread, node, when, cpu_s, wall_s, spin_s in zip(*columns, strict=True):
-            row, weight = pending[keys[node] + (wall_s > 0)], cpu_s * per_cpu_s + wall_s * per_wall_s
+            row = pending[keys[node] + (kinds[thread] if wall_s else 0)]
+            weight = cpu_s * per_cpu_s + wall_s * per_wall_s
             row[3] += cpu_s
             row[4] += wall_s
             if is_split[thread]:
@@ -231,7 +236,7 @@ def _rows(profile: Profile, flames: Flames, lane_of: list[list[int]], is_thinned
                 row[6] += cpu_s
             row[7] += weight
             if draw() * row[7] < weight:
-                row[1], row[2] = lanes[thread], when
+                row[1], row[2] = numbers[thread], when
             if row[7] > enough:
                 yield tuple(row[:7])
                 row[3:] = [0.0] * 5

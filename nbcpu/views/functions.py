@@ -6,8 +6,8 @@ import heapq
 import weakref
 from typing import NamedTuple
 
-from nbcpu.model.call_graph import CELL, CallGraph, Times, short_path
-from nbcpu.model.call_tree import Code
+from nbcpu.model.call_graph import CallGraph, Times, short_path
+from nbcpu.model.call_tree import CELL, Code
 from nbcpu.model.profile import SHORTEST_RATE_S, Profile
 from nbcpu.views.tables import Table
 from nbcpu.views.words import UNKNOWN, about, percent, seconds, share
@@ -52,7 +52,8 @@ def function_place(code: Code) -> str:
     line = code.line if code.name not in ("<module>", CELL) else None
     if path == CELL:
         return f"cell, line {line}" if line else "cell"
-    return "/".join(path.split("/")[-1 if code.is_users else -3 :]) + (f":{line}" if line else "")
+    parts = path.split("/")
+    return "/".join(parts[-1:] if code.is_users else parts if parts[0] else parts[-3:]) + (f":{line}" if line else "")
 
 
 def coverage(profile: Profile) -> str:

@@ -33,11 +33,11 @@ def fit_apart(labels: Iterable[str], fits: Callable[[str], bool] | None = None) 
     for label in labels:
         while True:
             uses[label] = uses.get(label, 0) + 1
-            text = whole = label if uses[label] == 1 else f"{label} #{uses[label]}"
-            for most in range(min(len(whole), 100) - 1, 11, -1):
-                if fits is None or fits(text):
-                    break
-                text = shortened(whole, most)
+            text = label if uses[label] == 1 else f"{label} #{uses[label]}"
+            while fits and len(text) > 12 and not fits(text):
+                longest = max(text.split(" "), key=len)  # words go first, and ids stay whole
+                cut = longest if len(longest) > 8 else text
+                text = text.replace(cut, shortened(cut, len(cut) - 1), 1)
             if text not in fitted:
                 break
         fitted[text] = None

@@ -53,6 +53,16 @@ def test_a_comparison_has_these_keys_and_leads_with_the_function_that_changed():
     assert "The largest change is in `load`" in " ".join(repr(result).split())
 
 
+def test_a_comprehension_s_change_is_that_of_its_function():
+    runs = (
+        stacks.with_calls(
+            BASE, (cpu_s, mine("f", "<cell>"), mine("f.<locals>.<genexpr>", "<cell>")), (cpu_s / 9, mine("f", "<cell>"))
+        )
+        for cpu_s in (1, 3)
+    )
+    assert compared(*runs).functions[0].name == "f"
+
+
 def test_a_function_that_only_waits_longer_is_found():
     runs = (built.with_stacks(BASE, (0, "<cell> fetch", {"wall_s": wall_s, "samples": 100})) for wall_s in (1.0, 3.0))
     assert "`fetch`" in repr(compared(*runs))
@@ -91,7 +101,8 @@ def test_functions_are_summed_over_processes_and_hosts():
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "noise"), [(10, 10.9, True), (10, 11.1, False), (10, 5, False), (0.01, 0.025, True)]
+    ("before", "after", "noise"),
+    [(10, 11.2, True), (10, 11.4, False), (1, 1.15, True), (10, 5, False), (0.01, 0.025, True)],
 )
 def test_a_small_difference_is_within_noise(before, after, noise):
     result = compared(timed(before, before), timed(after, after))
@@ -101,15 +112,21 @@ def test_a_small_difference_is_within_noise(before, after, noise):
 
 @pytest.mark.parametrize(("samples", "noise"), [(10, True), (1000, False)])
 def test_few_samples_cannot_show_that_a_function_changed(samples, noise):
-    runs = (stacks.with_calls(BASE, (cpu_s, mine("f", "<cell>")), samples=samples) for cpu_s in (1.0, 1.5))
+    runs = (
+        stacks.with_calls(BASE, (cpu_s, mine("f", "<cell>")), (1.0, mine("g", "<cell>")), samples=samples)
+        for cpu_s in (1.0, 1.5)
+    )
     assert compared(*runs).functions[0].within_noise == noise
 
 
 @pytest.mark.parametrize(("others_s", "noise"), [(12.0, True), (0.0, False)])
 def test_time_lost_to_other_processes_is_noise_but_not_time_lost_to_our_own_threads(others_s, noise):
     cores = (Core("node", 0, 5.0, others_s), Core("node", 1, 5.0, others_s))
-    result = compared(timed(10, 10), dataclasses.replace(timed(15, 10, runqueue_wait_s=5.0), cores=cores))
+    runs = timed(10, 10), dataclasses.replace(timed(15, 10, runqueue_wait_s=5.0), cores=cores)
+    rows = ((0, "f", {"cpu_s": 10, "wall_s": run.summary.wall_s, "samples": 1000}) for run in runs)
+    result = compared(*map(built.with_stacks, runs, rows))
     assert result.summary.wall_s.within_noise == noise == ("Other processes held up" in repr(result))
+    assert ("No function changed" in repr(result)) == noise
 
 
 def test_a_run_that_failed_is_not_called_faster():

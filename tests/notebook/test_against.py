@@ -16,7 +16,7 @@ def test_a_cell_is_compared_with_a_variable_or_a_file_that_it_then_replaces(kern
         ("last run.nbcpu", "--against 'last run.nbcpu' --save 'last run.nbcpu'"),
     ]:
         (shown,) = comparisons(kernel.run(f"%%cpuprofile {flags}\ntime.sleep(0.05)"))
-        assert shown["text/plain"].startswith(f"{name} → this run")
+        assert shown["text/plain"].startswith(f"Compared: {name} → this run")
         assert "wall time" in shown["text/html"]
 
 

@@ -83,6 +83,19 @@ def test_a_cell_that_waits_is_shown_by_wall_time():
     )
 
 
+def test_a_library_s_thread_that_only_waits_is_left_out_of_wall_time():
+    record = built.profile(4, 4)
+    main, *others = record.threads
+    threads = (main, *(dataclasses.replace(each, owner="python", cpu_s=0.001) for each in others))
+    calls = ["<cell> rest", "threading.py/run queue.py/get", "threading.py/run fetch queue.py/get"]
+    record = built.with_stacks(
+        dataclasses.replace(record, threads=threads), *((n, text, {"wall_s": 1.0}) for n, text in enumerate(calls))
+    )
+    flames = flames_of(record)
+    assert sum(flames.columns[1]) == 2.0
+    assert [lane[4] for lane in payload_of(flames)["lanes"]] == [False, True, False]
+
+
 def test_thinning_keeps_the_total_and_the_share_of_each_part():
     record = stacks.with_random_stacks(built.profile(8, 8, 20, processes=8), nodes=20_000, rows=120_000)
     payload, tree = payload_of(flames_of(record)), record.call_tree
@@ -150,6 +163,9 @@ def test_labels_stay_apart_however_they_are_cut():
     fitted = fit_apart(labels, lambda text: len(text) <= 16)
     assert len(set(fitted)) == 300
     assert max(map(len, fitted)) == 16
+    assert fit_apart(["pt_data_worker 28327, python (2)"], lambda text: len(text) <= 28) == [
+        "pt_da…rker 28327, python (2)"
+    ]
 
 
 def test_a_page_is_named_after_its_cell_or_command():

@@ -15,7 +15,7 @@ function boxesOf(data, {range, host, depth, fold}) {
   const box = (key, parent) => ({key, parent, children: new Map(), own: zeros(), total: zeros()})
   const sums = new Map()
   node.forEach((leaf, row) => {
-    const [labels, start, end, step] = data.lanes?.[lane[row]] ?? [[]]
+    const [labels, start, end, step, idle] = data.lanes?.[lane[row]] ?? [[]]
     let part = host && labels[0] != host ? 0 : 1
     if (range && part) {
       const from = start + slice[row] * step, to = from < end ? Math.min(from + step, end) : from + step
@@ -24,7 +24,9 @@ function boxesOf(data, {range, host, depth, fold}) {
     if (!(part > 0)) return
     const key = depth ? leaf + data.parent.length * lane[row] : leaf
     if (!sums.has(key)) sums.set(key, [labels.slice(data.first_level, depth), leaf, zeros()])
-    addTo(sums.get(key)[2], data.units.map((unit, at) => part * unit * data.amounts[at][row]))
+    const amounts = data.units.map((unit, at) => part * unit * data.amounts[at][row])
+    if (idle && depth < 3) amounts[1] = 0  // idle helpers' waits show only by thread
+    addTo(sums.get(key)[2], amounts)
   })
   const root = box("all", null), kind = (code) => data.codes[code]?.[2]
   for (const [labels, leaf, amounts] of sums.values()) {
@@ -54,7 +56,8 @@ function functionsUnder(data, top) {
     if (typeof box.key == "number") {
       if (!rows.has(box.key)) rows.set(box.key, {key: box.key, own: [0, 0], blamed: [0, 0], total: [0, 0, 0, 0]})
       row = rows.get(box.key)
-      if (data.codes[box.key][2] == "yours") users = row
+      const [name, , kind] = data.codes[box.key]
+      if (kind == "yours" && !(users && /<(genexpr|\w+comp)>$/.test(name))) users = row
       const own = box.own.slice(0, 2)
       addTo(row.own, own)
       for (const each of new Set([row, users ?? row])) addTo(each.blamed, own)
@@ -83,10 +86,12 @@ function flameGraph(data) {
 
   // As is_sampling_noise in model/comparison.py. It is 0 within noise.
   function changeOf({total}) {
-    const [share, least, sigmas] = data.noise, [before, after] = [0, 3].map((at) => total[at + state.measure])
-    const sample = (at) => Math.max(total[at], total[at + 1]) / Math.max(total[at + 2], 1)
-    const error = sigmas * Math.sqrt(before * sample(0) + after * sample(3))
-    return Math.abs(after - before) > Math.max(share * Math.min(before, after), least, error) ? after - before : 0
+    const [share, least, sigmas, heldUp] = data.noise, [before, after] = [0, 3].map((at) => total[at + state.measure])
+    const variance = (time, at) => Math.max(0, time * (
+      Math.max(total[at], total[at + 1]) / Math.max(total[at + 2], 1) - time / Math.max(tree.total[at + 2], 1)))
+    const error = sigmas * Math.sqrt(variance(before, 0) + variance(after, 3)), smaller = Math.min(before, after)
+    const noise = Math.max(share * (smaller + Math.sqrt(smaller)), least) + state.measure * heldUp * Math.max(before, after)
+    return Math.abs(after - before) > Math.max(noise, error) ? after - before : 0
   }
   const signed = (change) => `${change > 0 ? "+" : "-"}${seconds(Math.abs(change))}`
 
@@ -151,7 +156,7 @@ function flameGraph(data) {
       .sort(by(state.sort ? key : (row) => row.blamed[state.measure])).slice(0, TABLE_ROWS).sort(by(key))
     const head = columns.map(([name], sort) => Object.assign(element("th", "", name),
       {onclick: () => update({sort}), ariaSort: sort == state.sort ? "descending" : null}))
-    table.replaceChildren(element("tr", "", element("th", "width:36%", "function"), element("th", "width:28%", "in"), ...head),
+    table.replaceChildren(element("tr", "", element("th", "width:30%", "function"), element("th", "width:26%", "in"), ...head),
       ...rows.map((row) => {
         const [name, place, kind] = named(row), times = columns.map(([, read]) => seconds(read(row)))
         times[2] = spinOf(row.total)

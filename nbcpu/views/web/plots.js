@@ -68,11 +68,11 @@ function fitApart(pairs, width) {
   const seen = new Set()
   return pairs.map(([at, label]) => {
     for (let number = 1; ; number++) {
-      const whole = number > 1 ? `${label} #${number}` : label
-      let text = whole
-      for (let most = whole.length - 1; most >= 12 && widthOf(text) > width; most--) {
-        const end = Math.floor(0.4 * most)
-        text = `${whole.slice(0, most - end - 1)}…${whole.slice(-end)}`
+      let text = number > 1 ? `${label} #${number}` : label
+      while (text.length > 12 && widthOf(text) > width) {
+        const longest = text.split(" ").reduce((one, other) => other.length > one.length ? other : one)
+        const cut = longest.length > 8 ? longest : text, end = Math.floor(0.4 * (cut.length - 1))
+        text = text.replace(cut, () => `${cut.slice(0, cut.length - end - 2)}…${cut.slice(-end)}`)
       }
       if (!seen.has(text)) return seen.add(text), [at, text]
     }
