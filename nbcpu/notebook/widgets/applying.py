@@ -5,7 +5,6 @@ from __future__ import annotations
 from nbcpu.api.rerun import lines_for
 from nbcpu.api.threads import set_threads
 from nbcpu.model.settings import Settings
-from nbcpu.model.tuning import Recipe
 from nbcpu.notebook.interrupts import InterruptHold
 from nbcpu.notebook.widgets.activity import Activity
 from nbcpu.notebook.widgets.registry import Registry
@@ -13,8 +12,11 @@ from nbcpu.views.html import recipe_html
 from nbcpu.views.words import settings_label
 
 
-def apply(settings: Settings, activity: Activity, registry: Registry) -> None:
-    """On the main thread. What it says is taken down when the kernel next changes."""
+def apply(settings: Settings, activity: Activity, registry: Registry, *, has_recipe: bool = False) -> None:
+    """On the main thread. What it says is taken down when the kernel next changes.
+
+    `has_recipe` says that a recipe with these settings stands below already.
+    """
     before = after = registry.refresh()
     needed = before.lacking(settings)
     if needed.threads or needed.affinity or needed.wait:
@@ -28,10 +30,11 @@ def apply(settings: Settings, activity: Activity, registry: Registry) -> None:
     if rest.needs_new_process:
         activity.say(
             f"Needs a restart: {settings_label(rest)}. Libraries read that once, when they load, "
-            "so restart the kernel and use one of these."
+            "so restart the kernel and use one of the recipes below."
         )
-        activity.show(recipe_html(lines_for(rest)))
+        if not has_recipe:
+            activity.show(recipe_html(lines_for(rest)))
     if settings.params:
-        activity.say("Apply changes none of your variables. Set these yourself:")
-        activity.show(recipe_html(Recipe(params=settings.params)))
+        values = ", ".join(f"`{name} = {value!r}`" for name, value in settings.params.items())
+        activity.say(f"Apply changes none of your variables. Set these yourself: {values}")
     activity.is_about = after

@@ -75,7 +75,8 @@ class TuningResult:
 
     def _apply(self, best: Settings) -> None:
         def begin() -> None:
-            apply(self._registry.refresh().repeating(best, self._kernel), self._activity, self._registry)
+            measured = self._registry.refresh().repeating(best, self._kernel)
+            apply(measured, self._activity, self._registry, has_recipe=bool(self._recipe.value))
 
         self._activity.start("Applying", begin, is_quick=True)
 
