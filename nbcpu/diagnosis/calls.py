@@ -75,6 +75,10 @@ class Calls(Blame):
         """By wall time."""
         return self.place((each, each.wall_s) for each in self.of(threads, *doing))
 
+    def file_and_line(self, node: int) -> tuple[str | None, int]:
+        """As the profile's excerpts have them."""
+        return self.code(node).path or self.code(node).file, self.tree.node_line[node]
+
     def library_calls(self, node: int) -> list[Code]:
         """Those below the user's innermost call."""
         codes, users = [], next(self.users_calls(node), ROOT)

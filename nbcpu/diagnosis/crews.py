@@ -19,7 +19,7 @@ _STARVED, _STARVED_IF_RESTLESS, _RESTLESS = 0.3, 0.15, 0.85
 
 @dataclass(frozen=True)
 class Crew:
-    """Each process is given by its main thread."""
+    """Each process is given by its main thread. An earlier pool's, which sleep through the run, are left out."""
 
     parent: Thread
     members: tuple[Thread, ...]
@@ -50,7 +50,8 @@ def crews_of(facts: Facts) -> list[Crew]:
     groups: dict[tuple[int, str | None], list[Thread]] = defaultdict(list)
     for each in facts.processes.values():
         parent = servers.get(each.parent or 0, each.parent)
-        if parent in mains and each.pid in mains and each.pid not in servers and each.rank is None:
+        took_part = each.pid in mains and (mains[each.pid].started_s > 0 or cpu_of(facts.threads_of(each.pid)) > 0)
+        if took_part and parent in mains and each.pid not in servers and each.rank is None:
             groups[parent, None if each.forked or each.worker else each.name].append(mains[each.pid])
     return [Crew(mains[parent], tuple(members), program) for (parent, program), members in groups.items()]
 

@@ -39,6 +39,7 @@ _ASK_WITHOUT_ARGUMENTS = (
 _ASK = ("poll", "exists", "isfile", "is_file", "waitpid")
 _TAKE = ("get", "get_nowait", "put_nowait", "pop", "popleft", "result", "accept", "read")
 _SELECTS = re.compile(r"(\b|_)sel(ect|ector)?\.select\(|timeout|^select\(.*\[\]")  # and not a data frame's columns
+_LONGEST_SLEEP_S = 0.0005
 _READ_ONLY = ("is_set", "len", "any", "all", "list", "values", "items")
 
 
@@ -165,8 +166,8 @@ def _step_of_call(call: ast.Call, helpers: Collection[str]) -> Step:
     is_number = arguments == 1 and bool(call.args) and _is_constant(call.args[0], int | float)
     if name in _CLOCKS and not arguments:
         return Step.CLOCK
-    if name in ("sleep", "sched_yield"):
-        return Step.SLEEPS
+    if name in ("sleep", "sched_yield"):  # CPU time in a long one is that of other tasks, which ran meanwhile
+        return Step.WORKS if is_number and ast.literal_eval(call.args[0]) > _LONGEST_SLEEP_S else Step.SLEEPS
     if name in _ASK or (name in _ASK_WITHOUT_ARGUMENTS and not arguments):
         return Step.ASKS
     if name in ("wait", "acquire") and arguments:

@@ -42,6 +42,8 @@ WORKS = {
     "a frame's select": ("while more:\n  out = frame.select(columns)", {"f:2": 1.0}),
     "an array": ("while more:\n  out = np.empty(size)", {"f:2": 1.0}),
     "yielding between items": ("while i < n:\n  i += 1\n  await asyncio.sleep(0)", {"f:3": 1.0}),
+    "other tasks": ("while not task.done():\n  await asyncio.sleep(0.1)", {"f:2": 1.0}),
+    "a library's task": ("while not task.done():\n  await asyncio.sleep(pause)", {"f:2 aiohttp/http.py/feed": 1.0}),
     "the clock": ("while time.time() < end:\n  pass", {"f:1": 1.0}),
     "broken source": ("while (not done:\n  pass", {"f:1": 1.0}),
 }

@@ -119,6 +119,7 @@ def in_rounds(n, rounds, first, share, name="python", **options):
         return Part(first, start=start, end=middle), Part(TASK, start=middle, end=start + length)
 
     workers = [actor(*parts(0.01 + index // n * length), pid=2 + index, name=name) for index in range(n * rounds)]
+    workers += [actor(Part(IDLE, 0.0), pid=9000 + index) for index in range(2 * n)]  # an earlier pool's
     return acted(actor(Part("train:5", 0.0)), *workers, cpus=n, **options)
 
 

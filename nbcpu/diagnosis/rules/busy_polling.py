@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ _MOST_SUCCESS = 0.03  # with more in taking items, they keep coming
 _FEWEST_MISSES = 0.01
 _RESTLESS = 0.5  # of its time in the loop: with less on a CPU, its calls do block, and it is woken often
 _ONLY_TASK = 0.8  # of the time in all coroutines: the event loop then turns for this one
+_SCHEDULING = re.compile(r"\b(base_events|events|tasks|futures|locks|queues?|selectors|threading|nest_asyncio)\.py$")
 _SUCCESS = ("notify", "_get", "_put", "recv_bytes", "_recv_bytes", "_recv")  # what a queue calls only with an item
 
 
@@ -55,13 +57,13 @@ def _loops(facts: Facts) -> dict[Loop, _Turns]:
         loops |= {(excerpt.file, line): loop for line in excerpt.lines if loop}
     for thread in (thread for thread in facts.busy if loops and not thread.is_worker):
         for spent in calls.of([thread], Doing.WORK, Doing.WAIT, Doing.TRANSFER):
-            lines = [
-                (calls.code(call).path or calls.code(call).file, calls.tree.node_line[call])
-                for call in calls.users_calls(spent.node)
-            ]
+            lines = list(map(calls.file_and_line, calls.users_calls(spent.node)))
             if (loop := next((loops[line] for line in lines if line in loops), None)) and loop.only_asks:
-                below = {bare_name(code) for code in calls.library_calls(spent.node) if code.file}
+                codes = [code for code in calls.library_calls(spent.node) if code.file]
+                below = set(map(bare_name, codes))
                 step = steps.get(lines[0], Step.WORKS) if below.isdisjoint(_SUCCESS) else Step.TAKES
+                if loop.awaits and not all(_SCHEDULING.search(code.file or "") for code in codes):
+                    step = Step.WORKS  # of a library's task, which ran while the cell awaited
                 found[loop].threads[id(thread)] = thread
                 found[loop].spent[step].append(spent)
                 found[loop].in_queue |= (
@@ -74,8 +76,8 @@ def _candidate(facts: Facts, loop: Loop, turns: _Turns) -> Candidate | None:
     threads, all_s, idle_s = list(turns.threads.values()), turns.cpu_s(), turns.cpu_s(last=Step.TRIES)
     if not idle_s or not _finds_nothing(loop, turns):
         return None
-    if loop.awaits and all_s >= _ONLY_TASK * facts.calls.cpu_s(threads, Doing.WORK):
-        idle_s += facts.calls.cpu_s(threads, Doing.EVENT_LOOP)
+    turning_s = facts.calls.cpu_s(threads, Doing.EVENT_LOOP) if loop.awaits and _is_only_task(facts, turns) else 0.0
+    idle_s += turning_s
     if idle_s < max(_LEAST_S, _LEAST_OF_WALL * facts.wall_s) * (
         _LEAST_IF_SLEEPING if Step.SLEEPS in turns.spent else 1
     ):
@@ -93,12 +95,23 @@ def _candidate(facts: Facts, loop: Loop, turns: _Turns) -> Candidate | None:
         evidence={"polling_s": idle_s, "threads": len(threads), "loop_line": loop.lines[0]},
         measured=f"{words.percent(turns.cpu_s(last=Step.TRIES), all_s)} of the time in the loop at line "
         f"{loop.lines[0]} was on lines that only ask.",
-        place=facts.calls.place((each, each.cpu_s) for each in idle),
+        place=facts.calls.place((each, each.cpu_s * idle_s / (idle_s - turning_s)) for each in idle),
         place_of="the polling was",
         cost_s=idle_s,
         fix=Fix(_fix(loop, turns) if awaits_others else "If it is meant to wait, call `time.sleep`."),
         explains=["high-sys", *crowding, Topic.IDLENESS, Topic.REMARK] if awaits_others else (),
     )
+
+
+def _is_only_task(facts: Facts, turns: _Turns) -> bool:
+    """The coroutines that only await this one do not count."""
+    calls, others_s = facts.calls, 0.0
+    own = {id(each) for spent in turns.spent.values() for each in spent}
+    for spent in (each for each in calls.of(turns.threads.values(), Doing.WORK) if id(each) not in own):
+        call = next(calls.users_calls(spent.node), None)
+        if call is None or not calls.source(*calls.file_and_line(call)).startswith(("await ", "return await ")):
+            others_s += spent.cpu_s
+    return others_s <= (1 - _ONLY_TASK) * (turns.cpu_s() + others_s)
 
 
 def _finds_nothing(loop: Loop, turns: _Turns) -> bool:

@@ -17,6 +17,7 @@ from nbcpu.model.findings import Fix
 _FEWEST_ROUNDS = 2.5  # workers started, over those alive at once; a loader for training and one for testing give 2
 _FEWEST_COMMANDS = 4
 _LEAST_S, _LEAST_OF_WALL = 0.6, 0.3  # lost in all starts but the first
+_MOSTLY_SAMPLED = 0.5
 _WORKER_LOOPS = ("worker", "_process_worker", "_worker_loop")  # multiprocessing's, the executors' and torch's
 
 
@@ -26,12 +27,16 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate 
 
 
 def _in_crew(facts: Facts, crew: Crew) -> Candidate | None:
-    born, size = [member for member in crew.members if member.started_s > 0], most_alive(crew.members)
+    born = [member for member in crew.members if member.started_s > 0]
+    size = max(most_alive(born), 1)
     if len(born) < max(_FEWEST_ROUNDS * size, _FEWEST_COMMANDS if crew.program else 0):
         return None
     calls, parent = facts.calls, facts.threads_of(crew.parent.pid)
     starting = calls.of(born, Doing.START) + _initializing(calls, calls.of(born, Doing.WORK))
+    sampled_s = calls.cpu_s(born)
     workers_s = sum(each.cpu_s for each in starting)
+    if sampled_s > _MOSTLY_SAMPLED * cpu_of(born):  # the rest were too brief to be caught, and did the same
+        workers_s *= cpu_of(born) / sampled_s
     managing = [each for each in calls.of(parent, Doing.START) if not crew.program and not _imports(calls, each)]
     parent_s = sum(each.wall_s for each in managing)
     # The parent may wait for the very time that the workers take, so only the longer of the two is sure.
@@ -47,6 +52,9 @@ def _in_crew(facts: Facts, crew: Crew) -> Candidate | None:
         what = setup.label if setup and setup.share > 0.5 and not is_top_level(setup.code) else "imports and setting up"
         detail += f" Each spent {words.seconds(workers_s / len(born))} in {what} before it did any work."
     measured = f"Their parent spent {words.seconds(parent_s)} starting and stopping them"
+    # A pool spins once as it is loaded, so its spin in new workers is part of their start.
+    new = {member.pid for member in born}
+    spin = ["spin-wait"] if all(team.pid in new for team in facts.working_teams) else []
     return Candidate(
         problem=True,
         headline=f"Starting workers again and again took {words.percent(lost_s, facts.wall_s)} of the time.",
@@ -57,7 +65,7 @@ def _in_crew(facts: Facts, crew: Crew) -> Candidate | None:
         place_of="the parent's wait was",
         cost_s=lost_s * min(size, facts.capacity),
         fix=Fix(_fix(crew)),
-        explains=["oversubscription", "high-sys", "gc-heavy", "transfer-bound", Topic.IDLENESS, Topic.REMARK],
+        explains=["oversubscription", "high-sys", "gc-heavy", "transfer-bound", *spin, Topic.IDLENESS, Topic.REMARK],
     )
 
 
