@@ -102,7 +102,10 @@ def test_workers_that_even_shares_would_not_help(n, others):
 @pytest.mark.parametrize(("call", "tasks", "found"), [("map", 1, ["imbalance"]), ("apply", 1, []), ("map", 3, [])])
 def test_workers_that_were_never_seen_at_work_count_only_beside_a_map_s_lone_straggler(call, tasks, found):
     parent = actor(Part(f"<module>:2 multiprocessing/pool.py/{call}", 0.0))
-    assert list(problems(with_workers([parent], lambda number: until(4.0 * (number < tasks)), 8))) == found
+    assert (
+        list(problems(with_workers([parent], lambda number: until(4.0) if number < tasks else [Part(IDLE, 0.001)], 8)))
+        == found
+    )
 
 
 @pytest.mark.parametrize(("load", "found"), [(1.0, ["imbalance"]), (0.5, [])])
