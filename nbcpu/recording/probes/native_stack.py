@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from nbcpu.recording.events import Native, clock
@@ -17,6 +18,7 @@ from nbcpu.system.process import Memory
 
 _DEPTH, _NEAR, _PIECE = 65_536, 8192, 256  # bytes: that are read, searched for frames, and compared at a time
 _REFRESH_S = 0.5
+_STILL_S, _MOST_WAITS = 0.001, 3  # a BLAS kernel works in registers, and can leave the stack as it is for so long
 _CALL = re.compile(
     rb"(\xe8....|\xff([\xd0-\xd7\x10-\x17]|[\x50-\x57\x14].|\x54..|[\x90-\x97\x15]....|\x94.....))\Z", re.DOTALL
 )
@@ -32,7 +34,7 @@ class NativeStack:
         if len({next(python.raw_frames(thread), None) for _ in range(4)}) > 1:
             return "python"
         top, without_gil = python.c_stack_top(thread), not python.holds_gil(thread)
-        words, live_words = self._read_below(top)
+        words, live_words = self._read_below(top, _MOST_WAITS * without_gil)
         # Failing a frame that changes, the first call out of Python is live.
         live = list(self._libraries(live_words))
         if live[:1] == ["python"] and not without_gil:
@@ -53,20 +55,25 @@ class NativeStack:
                 return Native(library, name or memory.function_at(code, word))
         return None
 
-    def _read_below(self, top: int) -> tuple[Sequence[int], Sequence[int]]:
+    def _read_below(self, top: int, waits: int = 0) -> tuple[Sequence[int], Sequence[int]]:
         """The stack's words, and those known to be live: what changes between two reads, and the frames above it."""
         if clock() > self._mapped_until:
             self._mapped_until = clock() + _REFRESH_S
             if self._memory.may_have_changed():
                 self._memory.refresh()
         before, after = (self._read(_DEPTH, top // 8 * 8 - _DEPTH) for _ in range(2))
+        for _ in range(waits):
+            if before != after:
+                break
+            time.sleep(_STILL_S)
+            after = self._read(_DEPTH, top // 8 * 8 - _DEPTH)
         words = memoryview(after).cast("Q")
         pieces = reversed(range(0, len(after), _PIECE)) if before != after else ()
         changed = next((at for at in pieces if before[at : at + _PIECE] != after[at : at + _PIECE]), None)
         if changed is None:
             return words, ()
         last = max(at for at in range(changed, changed + _PIECE, 8) if before[at : at + 8] != after[at : at + 8])
-        return words, words[last // 8 : (changed + _NEAR) // 8]
+        return words, words[last // 8 :]
 
     def _libraries(self, words: Iterable[int]) -> Iterator[str]:
         for code in filter(None, map(self._memory.code_at, filter(None, words))):
