@@ -1,0 +1,46 @@
+"""Folding a host's profile makes it small, and keeps its totals."""
+
+import io
+import pickle
+from collections import Counter
+
+import pytest
+
+from nbcpu.clusters.fold import fold
+from nbcpu.model.file import pack, unpack
+from tests import built
+from tests.views.stacks import with_random_stacks
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return with_random_stacks(built.profile(16, 96, 1001, processes=4, others=0.3), 2000, 8000)
+
+
+def totals(record):
+    """Everything that can be summed, by what it belongs to."""
+    sums, line = Counter(), record.timeline
+    for thread in record.threads:
+        sums["cpu", thread.pid] += thread.cpu_s
+        sums["spin", thread.pid] += thread.spin_s
+    for track in line.threads:
+        sums["track", record.threads[track.thread].pid] += sum(track.busy.values)
+    for core in line.cores:
+        sums["core", core.cpu] += sum(core.own.values) + sum(core.other.values)
+    for row in record.call_tree.times():
+        sums["stacks", record.threads[row.thread].pid] += row.cpu_s
+        sums["samples"] += row.samples
+    return sums | Counter(work=sum(line.work.values), peak=max(line.peak.values))
+
+
+@pytest.mark.parametrize("hosts", [32, 256])
+def test_totals_stay_and_the_size_falls(whole, hosts):
+    folded = fold(whole, hosts)
+    assert totals(folded) == pytest.approx(totals(whole), rel=1e-4)
+    assert 10.01 <= folded.timeline.length * folded.timeline.step_s + 1e-9 < 10.01 + folded.timeline.step_s
+    assert hosts * len(pickle.dumps(folded)) < 50e6
+    assert unpack(io.BytesIO(pack(folded)), "folded") == folded
+
+
+def test_a_small_cluster_loses_nothing(whole):
+    assert fold(whole, 2) == whole
