@@ -28,16 +28,16 @@ def run_file(file: Path, limit_s: float, keep: Path | None) -> None:
     cells, failed, said = cells_of(file), 0, []
     with Kernel(cwd=file.parent) as kernel:
         kernel.run("import sys; del sys.argv[1:]\n%cpuwatch on -o watched_")
-        for cell in cells:
+        for number, cell in enumerate(cells, 1):
             run = kernel.start(cell)
             try:
-                kernel.finish(run, limit_s)
+                kernel.until(lambda run=run: run.idle, limit_s)
             except TimeoutError:
                 kernel.interrupt()
-                kernel.finish(run)
-            failed += run.status != "ok" and run.reply["ename"] != "KeyboardInterrupt"
+                kernel.until(lambda run=run: run.idle, 10)
+            failed += any(error["ename"] != "KeyboardInterrupt" for error in run.of("error"))
             lines = [line for line in run.stderr.splitlines() if line.startswith("nbcpu:")]
-            said += [f"    In [{run.reply['execution_count']}] {line}" for line in lines]
+            said += [f"    cell {number}: {line}" for line in lines]
         kernel.run("%cpuwatch off")
         judged = kernel.value("len(watched_)")
         if keep:
