@@ -20,12 +20,7 @@ class Drawer:
     def frame(self, profile: Profile, detailed: bool) -> Frame:
         return self._frames.add(diagnose(profile) if detailed else profile, detailed=detailed)
 
-    def html(self, profile: Profile, detailed: bool, thread_names: dict[str, str]) -> str:
-        """For the kernel's profile. Until the cell has ended, that has the system's names and not Python's."""
-        threads = [
-            replace(each, name=thread_names[str(each.tid)]) if str(each.tid) in thread_names else each
-            for each in profile.threads
-        ]
-        processes = [replace(each, name="kernel") if each.parent is None else each for each in profile.processes[:1]]
-        named = replace(profile, threads=tuple(threads), processes=(*processes, *profile.processes[1:]))
-        return frame_html(self.frame(named, detailed))
+    def html(self, profile: Profile, detailed: bool) -> str:
+        """For the kernel's profile, which until the cell has ended knows the kernel only by its command."""
+        processes = *(replace(first, name="kernel") for first in profile.processes[:1]), *profile.processes[1:]
+        return frame_html(self.frame(replace(profile, processes=processes), detailed))

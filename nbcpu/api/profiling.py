@@ -95,13 +95,13 @@ class Recording:
         self.recorder = Recorder(interval_s, cell, kind)
         self.start, self.suspended_at = self.recorder.start, self.recorder.suspended_at
 
-    def draw_frames(self) -> Callable[[], tuple[str | records.Profile, float]]:
-        """Call it before `start`. Each call of its result gives the live view's HTML, and the time until the next."""
+    def draw_frames(self) -> Callable[[], tuple[str | records.Profile | None, float]]:
+        """Call it before `start`. Each call of its result gives the live view's new HTML, and the time to the next."""
         self.recorder.drawer = "nbcpu.api.live"
 
-        def frame() -> tuple[str, float]:
+        def frame() -> tuple[str | None, float]:
             peeked = self.recorder.peek()
-            return (peeked.html or "", peeked.wait_s) if peeked else ("", 1.0)
+            return (peeked.html, peeked.wait_s) if peeked else ("", 1.0)
 
         return frame
 

@@ -19,9 +19,9 @@ from nbcpu.views.live import Frames, frame_html, waiting_html
 if TYPE_CHECKING:
     from nbcpu.notebook.call import Call
 
-_FIRST_S, _SHORTEST_GAP_S = 1.0, 0.5
+_FIRST_S, _SHORTEST_GAP_S = 1.0, 0.1
 
-Source = Callable[[], tuple[str | Profile, float]]  # what to show, and how long to wait before the next call
+Source = Callable[[], tuple[str | Profile | None, float]]  # what is new to show, and the time until the next call
 
 
 class LiveView:
@@ -61,9 +61,10 @@ class LiveView:
             while not self._closed.wait(wait_s):
                 if self._source:
                     frame, wait_s = self._source()
-                    if frame or not is_blank:
+                    wait_s = max(wait_s, _SHORTEST_GAP_S)
+                    if frame is not None and (frame or not is_blank):
                         self.show(frame)
-                    wait_s, is_blank = max(wait_s, _SHORTEST_GAP_S), not frame
+                        is_blank = not frame
 
     def _update(self, html: str) -> None:
         # Not through `publish`, which would flush the cell's streams, and may keep every frame in IPython's history.

@@ -75,13 +75,12 @@ class Follow:
 class Peek:
     """Asks for the run so far: drawn if there is a drawer, else as a profile."""
 
-    thread_names: dict[str, str]
     kind: Literal["peek"] = "peek"
 
 
 @dataclass(frozen=True)
 class Peeked:
-    """It has neither HTML nor a profile after a fault."""
+    """With neither HTML nor a profile, there is nothing new. The HTML is empty after a fault."""
 
     wait_s: float  # until the sampler can afford the next
     html: str | None = None

@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 
 from tests.kernel import Kernel
 from tests.notebook.jupyter import expect_dead, expect_plots, press, serve
+from tests.notebook.test_live_view import attended, frames, shown
+from tests.notebook.test_watch import PLANT
 from tests.notebook.test_widgets import SLOW_COPY, copy_pid, profiled
 
 PYTHON = os.path.abspath(python) if (python := os.environ.get("NBCPU_TEST_COLAB_PYTHON")) else None
@@ -71,3 +73,17 @@ def test_the_widgets_work_in_the_classic_notebook(tmp_path):
         expect(cell.locator("[class^=nbcpu-still]")).to_contain_text("Run 1")
         notebook.page.evaluate("new Promise((done) => Jupyter.notebook.kernel.restart(() => done()))")
         expect_dead(cell)
+
+
+def test_the_live_view_and_cpuwatch(tmp_path):
+    with Kernel(cwd=tmp_path, python=PYTHON) as kernel:
+        kernel.run(f"import asyncio, time\n{PLANT}\n%cpuwatch on -o kept\nplanted[:] = finding('a'), finding('b')")
+        run = attended(kernel, "%%cpuprofile\nwhile True: time.sleep(0.05)")
+        shown(kernel, run, "cores in use")
+        kernel.interrupt()
+        assert frames(kernel.finish(run))[-1] == ""
+        assert "Planted a" in kernel.run("await asyncio.to_thread(long)").stderr
+        assert "Planted b" in kernel.run("x = 1\nlong()").stderr
+        assert kernel.value("max(kept[-1].lines, key=lambda line: line.wall_s).line") == 2
+        kernel.run("%unload_ext nbcpu")
+        assert "CellWatch" not in kernel.value("repr(get_ipython().events.callbacks)")

@@ -8,6 +8,9 @@ import sys
 import psutil
 import pytest
 
+from tests.experiments.elsewhere import like
+from tests.kernel import Kernel
+
 pytestmark = pytest.mark.live
 
 LONG = "time.sleep(0.6)"
@@ -120,3 +123,13 @@ print(max(shell.user_ns["kept"][-1].lines, key=lambda line: line.wall_s).source)
     out = subprocess.check_output([sys.executable, "-c", script], text=True, env=env)
     assert "In [4]" in out
     assert out.split()[-1] == "long()"
+
+
+def test_lines_are_seen_where_only_a_thread_in_the_kernel_can_read_stacks(tmp_path, tmp_path_factory):
+    with Kernel(like("windows", tmp_path_factory), cwd=tmp_path) as kernel:
+        kernel.run("import time\n%cpuwatch on -o kept")
+        for _ in range(20):  # until the sampler has begun in time
+            kernel.run("x = 1\ntime.sleep(0.8)")
+            if lines := kernel.value("[line.line for each in kept for line in each.lines]"):
+                break
+        assert 2 in lines

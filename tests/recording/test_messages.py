@@ -23,7 +23,7 @@ def test_each_message_arrives_as_itself(channel):
         messages.Suspended(3),
         messages.StacksSeen({"7": [["a.py", "f", 3, 1]]}, {"7": "a"}),
         messages.Follow((4, 5)),
-        messages.Peek({"7": "a"}),
+        messages.Peek(),
         messages.Peeked(1.0, "<p>"),
         messages.Cancel(),
         messages.Stop(),

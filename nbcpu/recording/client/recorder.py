@@ -106,7 +106,7 @@ class Recorder:
         """The run so far, from any thread. None unless the sampler is recording."""
         with self._peeking, contextlib.suppress(EOFError, OSError, ValueError):
             if self._is_running and (link := self._link):
-                link.channel.send(Peek(_thread_names()), 1.0)
+                link.channel.send(Peek(), 1.0)
                 while self._is_running:
                     if isinstance(answer := link.channel.receive(_PEEK_STEP_S), Peeked):
                         return answer
@@ -206,7 +206,7 @@ class Recorder:
     def _describe_kernel(self) -> KernelSeen:
         seen = KernelSeen(
             pools_before=self._pools_before,
-            thread_names=_thread_names(),
+            thread_names={str(thread.native_id): thread.name for thread in threading.enumerate()},
             marks=tuple(self._marks.kept),
             free_threaded=is_free_threaded(),
             own_threads=self._own_threads,
@@ -258,10 +258,6 @@ def give_way() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=Recorder.background.clear)
-
-
-def _thread_names() -> dict[str, str]:
-    return {str(thread.native_id): thread.name for thread in threading.enumerate()}
 
 
 def _reason(error: Exception) -> str:

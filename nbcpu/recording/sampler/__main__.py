@@ -33,10 +33,12 @@ from nbcpu.recording.sampler.snapshots import Drawer, Snapshots
 from nbcpu.system import current_system
 
 _LONGEST_CALL_S = 7 * 24 * 3600.0  # that may keep the kernel from reading a frame
+_AFTER_FAULT_S = 5.0
 
 
 def record(channel: Channel, start: Start) -> None:
-    if start.delayed_until is not None and not _wait_for(channel, start.delayed_until):
+    early = None
+    if start.delayed_until is not None and not (early := _wait_for(channel, start.delayed_until)):
         return
     drawer = _load(start.drawer)
     system, builder = current_system(start.source), Builder()
@@ -48,13 +50,15 @@ def record(channel: Channel, start: Start) -> None:
         snapshots = Snapshots(builder, session, start.target.interval_s)
         if start.delayed_until is None:
             channel.send(Ready(reads_stack=workload.stacks.reads(start.target.tid)))
+        elif early and early.changed:
+            session.add_stacks(early.changed, early.names)
         while not isinstance(message := channel.receive(max(session.wake_at - clock(), 0.0)), Stop):
             if message is None:
                 pass
             elif isinstance(message, Cancel):
                 return
             elif isinstance(message, Peek):
-                _answer(channel, message, snapshots, drawer)
+                _answer(channel, snapshots, drawer)
             elif isinstance(message, Suspended):
                 session.suspended_at = message.line
             elif isinstance(message, Follow):
@@ -74,14 +78,17 @@ def record(channel: Channel, start: Start) -> None:
     channel.send(Recorded(builder.snapshot()))
 
 
-def _wait_for(channel: Channel, moment: float) -> bool:
-    """Returns whether the recording is still wanted."""
+def _wait_for(channel: Channel, moment: float) -> StacksSeen | None:
+    """None if the recording is no longer wanted. Otherwise the stacks so far, since only their changes will follow."""
+    stacks = StacksSeen({}, {})
     while message := channel.receive(max(moment - clock(), 0.0)):
+        if isinstance(message, StacksSeen):
+            stacks = StacksSeen(stacks.changed | message.changed, stacks.names | message.names)
         if isinstance(message, Stop):  # the cell has ended before this process got to run
             channel.send(Cancel())
         if isinstance(message, Cancel | Stop):
-            return False
-    return True
+            return None
+    return stacks
 
 
 def _load(module: str | None) -> Drawer | None:
@@ -90,18 +97,19 @@ def _load(module: str | None) -> Drawer | None:
     return None
 
 
-def _answer(channel: Channel, peek: Peek, snapshots: Snapshots, drawer: Drawer | None) -> None:
-    answer = Peeked(0.0)
+def _answer(channel: Channel, snapshots: Snapshots, drawer: Drawer | None) -> None:
+    html, profile = None, None
 
-    def show(profile: Profile, detailed: bool) -> None:
-        nonlocal answer
-        answer = (
-            Peeked(0.0, drawer.html(profile, detailed, peek.thread_names)) if drawer else Peeked(0.0, None, profile)
-        )
+    def show(snapshot: Profile, detailed: bool) -> None:
+        nonlocal html, profile
+        html, profile = (drawer.html(snapshot, detailed), None) if drawer else (None, snapshot)
 
-    with contextlib.suppress(Exception):
-        snapshots.take(show, always_detailed=drawer is None)
-    answer = Peeked(max(snapshots.due - clock(), 0.0), answer.html, answer.profile)
+    try:
+        if snapshots.can_be_fresh or not drawer:
+            snapshots.take(show, always_detailed=not drawer)
+        answer = Peeked(max(snapshots.due - clock(), 0.0), html, profile)
+    except Exception:
+        answer = Peeked(_AFTER_FAULT_S, "")
     # The kernel reads nothing while the cell holds the GIL, and sampling must go on meanwhile.
     threading.Thread(target=channel.send, args=(answer, _LONGEST_CALL_S), daemon=True).start()
 

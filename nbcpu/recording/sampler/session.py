@@ -32,9 +32,10 @@ class Session:
         self.suspended_at = 0  # the line of the cell's last `await`
         self._cpus, interval_s = len(workload.target.machine.allowed), workload.target.interval_s
         self._load, self._cores = Load.SPARE, 0.0  # of the last window
+        self._window_costs_s = 0.0, 0.0
         self._crowded = True  # until a window shows otherwise
         self._checked = 0.0, 0.0  # when, and the workload's CPU time by then
-        self.wake_at = self._ended = started = workload.begin()
+        self.wake_at = self.last_window_at = self._ended = started = workload.begin()
         self._samples: list[tuple[float, list[ThreadSample], int]] = []  # passed on in one go, which is cheaper
         cell_thread = workload.thread_of(workload.target.tid) if workload.target.tid else None
         self._cell_key = cell_thread.key if cell_thread else None
@@ -74,7 +75,20 @@ class Session:
         for job_budget, job in self._jobs:
             if now >= job_budget.due:
                 self.run(job_budget, job, now)
-        self.wake_at = min(self._planned[-1], self._window_budget.due + _WINDOW_DELAY_S)
+        self.wake_at = min(self._planned[-1], self.next_window_at)
+
+    @property
+    def next_window_at(self) -> float:
+        """At the latest, unless the sampler is held up."""
+        return self._window_budget.due + _WINDOW_DELAY_S
+
+    @property
+    def window_cost_s(self) -> float:
+        """The cheaper of the last two, since one expensive window has usually just loaded a library's symbols."""
+        return min(self._window_costs_s)
+
+    def close_window_early(self) -> None:
+        self.run(self._window_budget, self._close_window, clock())
 
     def add_stacks(self, changed: Mapping[str, Sequence[Any]], names: Mapping[str, str]) -> None:
         """Those that a thread in the kernel sampled, just now."""
@@ -151,10 +165,12 @@ class Session:
             self._emit(with_cell(at, threads, self._workload.target.cell, self._cell_key, awaits_at))
 
     def _close_window(self) -> None:
+        before_s = time.thread_time()
         self._emit_samples()
         window = self._workload.close_window()
         self._load, self._crowded = budget.load_of(window, self._cpus), budget.is_crowded(window, self._cpus)
         self._workload.plan_perf(window, full=self._load is Load.FULL, spinning=self._load is Load.SPINNING)
         self._cores = sum(sum(usage.amounts) for usage in window.usages) / window.length_s
-        self._checked = window.end, self._workload.cpu_time()
+        self._checked, self.last_window_at = (window.end, self._workload.cpu_time()), clock()
+        self._window_costs_s = self._window_costs_s[1], time.thread_time() - before_s
         self._choose_jobs()

@@ -15,8 +15,10 @@ from nbcpu.recording.events import clock
 from nbcpu.recording.sampler.budget import Allowance, Budget
 from nbcpu.recording.sampler.session import Session
 
-_BRIEF = Allowance(0.0015, 0.01, 1.0, 2.0)
+_BRIEF = Allowance(0.003, 0.01, 1.0, 2.5)
 _DETAILED = Allowance(0.001, 0.01, 1.0, 120.0)
+# A profile ends with the last window. Where that is old, a cheap window is closed early, and any other waited for.
+_FRESH_S, _CHEAP_WINDOW_S = 0.35, 0.01
 
 Show = Callable[[Profile, bool], None]  # is also told whether the profile is detailed
 
@@ -24,7 +26,7 @@ Show = Callable[[Profile, bool], None]  # is also told whether the profile is de
 class Drawer(Protocol):
     """What the module that `Start.drawer` names has under this name. It belongs to a higher layer."""
 
-    def html(self, profile: Profile, detailed: bool, thread_names: dict[str, str]) -> str: ...
+    def html(self, profile: Profile, detailed: bool) -> str: ...
 
 
 class Snapshots:
@@ -35,11 +37,17 @@ class Snapshots:
 
     @property
     def due(self) -> float:
-        return self._brief.due
+        return self._brief.due if self.can_be_fresh else max(self._brief.due, self._session.next_window_at)
+
+    @property
+    def can_be_fresh(self) -> bool:
+        return self._session.window_cost_s < _CHEAP_WINDOW_S or clock() - self._session.last_window_at < _FRESH_S
 
     def take(self, show: Show, *, always_detailed: bool = False) -> None:
         """What `show` costs is charged too."""
         now = clock()
+        if now - self._session.last_window_at >= _FRESH_S and self.can_be_fresh:
+            self._session.close_window_early()
         age_s = now - self._started
         # One expensive snapshot, as the first is, must not leave the details at a sliver of the run.
         detailed = always_detailed or now >= self._detailed.due or age_s > 5 * self._detailed_age_s
