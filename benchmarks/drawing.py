@@ -35,6 +35,11 @@ def median_s(action: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
+def packed_size(record: Profile) -> int:
+    """Of a file for each host."""
+    return sum(len(pack(host)) for host in record.parts or (record,))
+
+
 def anew(view: Callable[[Profile], object], record: Profile) -> None:
     """On a copy, so that nothing is remembered from the last time."""
     view(dataclasses.replace(record))
@@ -73,7 +78,7 @@ def main() -> None:
             actions = [functools.partial(anew, view, record) for view in (static_bundle, page_of)]
             times = map(median_s, [*actions, functools.partial(open_page, browser, path)])
             cells = [f"{each:.3f} s" for each in times] + [
-                f"{size / 1000:,.0f} KB" for size in [*sizes, len(pack(record))]
+                f"{size / 1000:,.0f} KB" for size in [*sizes, packed_size(record)]
             ]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -93,7 +93,7 @@ def compare(before: Profile, after: Profile, names: tuple[str, str] = ("before",
     has_stacks = [bool(trees_of(run)) for run in runs]
     held_up_share = _held_up_share(max(runs, key=lambda run: run.summary.wall_s))
     return Comparison(
-        _totals(before, after, calls, held_up_share),
+        _totals(before, after, held_up_share, _notices(runs, names, calls)),
         _functions(calls, has_stacks, held_up_share) if any(has_stacks) else None,
         _findings(before, after),
         _settings(before, after),
@@ -136,10 +136,9 @@ def _change(before: float | None, after: float | None, doubt_s: float = 0.0) -> 
     return Change(before, after, ratio, is_noise(before, after, doubt_s))
 
 
-def _totals(before: Profile, after: Profile, calls: SharedCalls, held_up_share: float) -> Totals:
+def _totals(before: Profile, after: Profile, held_up_share: float, notices: list[str]) -> Totals:
     old, new = before.summary, after.summary
     wall = _change(old.wall_s, new.wall_s, held_up_share * max(old.wall_s, new.wall_s))
-    notices = _notices(before, after, calls)
     if held_up_share > NOISE_SHARE or (wall.within_noise and not is_noise(old.wall_s, new.wall_s)):
         notices.append(
             f"Other processes held up the slower run for about {held_up_share:.0%} of its wall time, which counts "
@@ -161,21 +160,21 @@ def _held_up_share(run: Profile) -> float:
     return min(1.0, max(delays) / max(run.summary.wall_s, NOISE_S))
 
 
-def _notices(before: Profile, after: Profile, calls: SharedCalls) -> list[str]:
-    notices = []
-    for which, run, times in (("first", before, calls.before), ("second", after, calls.after)):
+def _notices(runs: tuple[Profile, Profile], names: tuple[str, str], calls: SharedCalls) -> list[str]:
+    (before, after), notices = runs, []
+    for name, run, times in zip(names, runs, (calls.before, calls.after), strict=True):
         if run.summary.outcome != "ok":
             ending = "failed" if run.summary.outcome == "error" else "was interrupted"
-            notices.append(f"The {which} run {ending}, so the two may not have done the same work.")
+            notices.append(f"`{name}` {ending}, so the two may not have done the same work.")
         if not trees_of(run):
-            notices.append(f"The {which} run has no stacks, so functions cannot be compared.")
+            notices.append(f"`{name}` has no stacks, so functions cannot be compared.")
         elif (seen_s := sum(times.cpu_s)) < _ENOUGH_STACKS * (cpu_s := run.summary.cpu_s or 0.0) - NOISE_S:
-            notices.append(f"The {which} run's stacks cover only {seen_s / cpu_s:.0%} of its CPU time.")
+            notices.append(f"The stacks of `{name}` cover only {seen_s / cpu_s:.0%} of its CPU time.")
     if all(models := [before.machine.model, after.machine.model]) and models[0] != models[1]:
         notices.append(f"The runs were on different processors: {models[0]}, then {models[1]}.")
     if before.summary.spin_method != after.summary.spin_method:
         methods = [run.summary.spin_method or "unknown" for run in (before, after)]
-        notices.append(f"Spin was {methods[0]} in the first run, and {methods[1]} in the second.")
+        notices.append(f"Spin was {methods[0]} in `{names[0]}`, and {methods[1]} in `{names[1]}`.")
     return notices
 
 

@@ -53,6 +53,12 @@ def test_a_comparison_has_these_keys_and_leads_with_the_function_that_changed():
     assert "The largest change is in `load`" in " ".join(repr(result).split())
 
 
+def test_variables_that_only_repeat_the_thread_count_are_not_listed():
+    settings = Settings(2), Settings(1, env={"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "8"})
+    text = repr(compared(*(dataclasses.replace(BASE, settings=each) for each in settings)))
+    assert ("OMP_NUM_THREADS" in text, "MKL_NUM_THREADS" in text) == (False, True)
+
+
 def test_a_comprehension_s_change_is_that_of_its_function():
     runs = (
         stacks.with_calls(
@@ -140,7 +146,7 @@ def test_a_run_without_stacks_has_unknown_functions():
     assert nbcpu.compare(released, str(released)).functions is None
     result = nbcpu.compare(released, nbcpu.Profile(stacks.training()))
     assert {(row.before_s, row.within_noise) for row in result.functions} == {(None, None)}
-    assert "The first run has no stacks" in result._repr_mimebundle_()["text/html"]
+    assert ".nbcpu</code> has no stacks" in result._repr_mimebundle_()["text/html"]
 
 
 def test_what_is_no_profile_is_refused():
