@@ -85,7 +85,9 @@ def settings_table(comparison: Comparison) -> Table:
     threads, rows = comparison.settings.get("threads"), []
     for name, change in comparison.settings.items():
         # `--threads` sets a variable for every runtime, which says nothing more.
-        repeats = threads and change.before in (None, str(threads.before)) and change.after in (None, str(threads.after))
+        repeats = (
+            threads and change.before in (None, str(threads.before)) and change.after in (None, str(threads.after))
+        )
         if not (repeats and name.endswith("_THREADS")):
             rows.append([name, spelled(change.before), spelled(change.after)])
     return Table("Settings that differ", ["setting", *(clean(name, 40) for name in comparison.names)], "cww", rows)

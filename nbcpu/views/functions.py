@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import heapq
-import weakref
 from typing import NamedTuple
 
 from nbcpu.model.call_graph import CallGraph, Times, short_path
 from nbcpu.model.call_tree import CELL, Code
 from nbcpu.model.profile import SHORTEST_RATE_S, Profile
+from nbcpu.views.memo import remember_last
 from nbcpu.views.tables import Table
 from nbcpu.views.words import UNKNOWN, about, percent, seconds, share
 
@@ -23,18 +23,11 @@ class Calls(NamedTuple):
     times: Times
 
 
-_last: tuple[weakref.ref[Profile], Calls] | None = None
-
-
+@remember_last
 def calls_of(profile: Profile) -> Calls:
-    """Remembers the last answer: the text, the picture and the plots of one report all ask for it."""
-    global _last
-    last = _last
-    if last is None or last[0]() is not profile:
-        graph = CallGraph()
-        places = graph.add(profile)
-        last = _last = weakref.ref(profile), Calls(graph, places, graph.times(profile, places))
-    return last[1]
+    graph = CallGraph()
+    places = graph.add(profile)
+    return Calls(graph, places, graph.times(profile, places))
 
 
 def function_name(code: Code) -> str:

@@ -20,6 +20,7 @@ from nbcpu.views.clusters import tasks_table, workers_table
 from nbcpu.views.comparisons import trials_table
 from nbcpu.views.functions import functions_table
 from nbcpu.views.machine import report_facts, run_facts
+from nbcpu.views.memo import remember_last
 from nbcpu.views.recipe import recipe_blocks
 from nbcpu.views.tables import Table
 from nbcpu.views.verdict import Figure, Verdict
@@ -28,6 +29,10 @@ from nbcpu.views.words import percent, settings_flags
 Record = Profile | ThreadReport | Tuning | comparison.Comparison
 
 _MOST_LISTED_HOSTS = 8
+_verdict_of, _functions_of = (
+    remember_last(verdict.profile_verdict),
+    remember_last(functions_table),
+)  # both read every stack
 _RERUN_WITH = {"cell": "%%cpuprofile {}", "command": "nbcpu run {} -- ..."}  # by the profile's kind
 
 
@@ -126,7 +131,7 @@ def _profile(profile: Profile, lead_with_threads: bool, compact: bool) -> Layout
     lead: list[Block] = [tables.pool_use_table(profile), threads] if lead_with_threads else []
     figures, account = verdict.profile_figures(profile), verdict.cpu_account(profile)
     layout: Layout = {
-        Slot.OPENING: [*lead, Opening(verdict.profile_verdict(profile), figures, profile.title, account)],
+        Slot.OPENING: [*lead, Opening(_verdict_of(profile), figures, profile.title, account)],
         Slot.FINDINGS: [Advice(finding, _command_to_try(finding, profile)) for finding in profile.findings],
         Slot.PLOTS: [],
         Slot.DETAILS: [],
@@ -145,7 +150,7 @@ def _profile(profile: Profile, lead_with_threads: bool, compact: bool) -> Layout
         layout[Slot.PLOTS] = [Plots(profile), Folded("Hosts", [hosts])] if has_many else [hosts, Plots(profile)]
         layout[Slot.DETAILS] = [
             tasks_table(profile.cluster),
-            Folded("Functions", [functions_table(profile)], is_plotted=True),
+            Folded("Functions", [_functions_of(profile)], is_plotted=True),
             Folded("Lines", [tables.lines_table(profile)] if profile.lines else [], opened=troubled),
             Folded("Threads, pools, libraries and machine", more),
         ]

@@ -17,7 +17,7 @@ from nbcpu.views.functions import functions_table
 from nbcpu.views.markup import asset, escape, fragment, grid, paragraph, prose, titled
 from nbcpu.views.tables import Table, without
 from nbcpu.views.verdict import Figure, are_placed, hosts_of, is_estimated
-from nbcpu.views.words import UNKNOWN, about, clean, count, number, percent
+from nbcpu.views.words import UNKNOWN, about, clean, count, number, percent, shortened
 
 _ROWS = 5
 _MOST_HOSTS, _MOST_FINDINGS = 8, 3
@@ -138,7 +138,7 @@ def _threads(profile: Profile, steps: Sequence[_Step]) -> Table:
     rows = []
     for key in sorted(groups, key=lambda key: -cores[key])[:_ROWS]:
         if cores[key] >= _LEAST_CORES:
-            (process, name), group = (clean(text, _LONGEST_NAME) for text in key), groups[key]
+            (process, name), group = (shortened(text, _LONGEST_NAME) for text in key), groups[key]
             spin = _sum([spin for _, spin, _ in group])
             is_measured = all(thread.spin_measured for _, _, thread in group)
             spin_share = about(percent(spin and min(spin / cores[key], 1.0)), bool(spin) and not is_measured)
