@@ -237,3 +237,13 @@ def test_evidence_is_a_sentence_with_units():
     assert finding.evidence_text == (
         "7 threads spun for 13.7 s in the run: 98% of the workers' CPU time. It cost 14 CPU seconds."
     )
+
+
+def test_no_fix_proposes_the_size_that_is_set():
+    singles = [Steady(pid, "main", pid, ALL, work=0.25, wait=0.75) for pid in range(1, 5)]
+    throttled = simulate(two_sockets(8, quota=1), singles, size=1, throttled_s=6.0, throttled_share=1.0)
+    pairs = [thread for pid in range(4) for thread in team(2, (2 * pid, 2 * pid + 1), pid + 1, work=0.5, wait=0.5)]
+    beside_others = simulate(two_sockets(8), [replace(each, mask=ALL) for each in pairs], size=2, others=0.5)
+    for record, code in ((throttled, "cpu-quota"), (beside_others, "busy-machine")):
+        finding = diagnose(record).findings[0]
+        assert (finding.code, finding.fix.settings) == (code, None)

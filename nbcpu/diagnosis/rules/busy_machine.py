@@ -31,7 +31,7 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
         return
     free = max(math.floor(len(cpus) - others_s / facts.wall_s), 1)
     fix = Fix("Run when they are done, or on other CPUs. Timings taken now say little.")
-    if facts.working_teams and facts.most_at_once(facts.busy) > free:
+    if any(team.size > free for team in facts.working_teams):
         fix = Fix(f"{fix.text} Meanwhile a smaller pool waits less for its slowest thread.", Settings(threads=free))
     neighbours = facts.profile.neighbours
     named = [each for each in neighbours if each.cpu_s >= _NAMED * neighbours[0].cpu_s]

@@ -18,6 +18,7 @@ from nbcpu.runtimes.registry import kind_named
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]:
     runtimes = max((openmp_runtimes(facts.pools_of(pid)) for pid in facts.processes), key=len, default=[])
     both_ran = len(facts.working_teams) > 1 and all(team.pool in runtimes for team in facts.working_teams)
+    both_ran = both_ran and any(pool.wait_policy != "passive" for pool in runtimes)  # else no idle worker took a CPU
     queueing = (other.cost_s for other in found if other.code == "oversubscription" and other.problem)
     for candidate in _candidates(runtimes, harm_s=next(queueing, None) if both_ran else None):
         yield dataclasses.replace(candidate, place=facts.busiest_place) if candidate.problem else candidate

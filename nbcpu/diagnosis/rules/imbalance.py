@@ -78,8 +78,8 @@ def _in_group(facts: Facts, parent: Thread, workers: list[Thread]) -> Candidate 
         place_of="the busiest one's time was",
         cost_s=idle_s,
         fix=Fix(
-            "Hand out smaller pieces, the slowest first: lower `chunksize` or `batch_size`, or split the long tasks. "
-            "More workers will not help."
+            "Hand out smaller pieces, the slowest first: split the long tasks, and lower any `chunksize` or "
+            "`batch_size` that is above 1. More workers will not help."
         ),
         explains=["loader-starved", "single-core"],
     )

@@ -52,7 +52,7 @@ def _starved(facts: Facts, crew: Crew) -> Candidate | None:
     what = words.count(size, "loader worker" if is_loader else "worker process")
     by = facts.calls.staying_in if load < _WAITING_TOO else facts.calls.working_in
     place = by(workers, Doing.FETCH, Doing.WORK)
-    detail, fix = _explain(facts, is_loader, size, load, idle_cores, place)
+    detail, fix = _explain(facts, is_loader, size, load, idle_cores, place, restart=len(workers) > size)
     return Candidate(
         # A process pool is often smaller than the machine on purpose; only a lone worker is surely a bottleneck.
         problem=idle_cores >= _IDLE_CORES and (is_loader or size == 1),
@@ -104,7 +104,7 @@ def _inferred_wait_s(facts: Facts, consumer: Thread, workers: list[Thread], acti
 
 
 def _explain(
-    facts: Facts, is_loader: bool, size: int, load: float, idle_cores: float, place: Place | None
+    facts: Facts, is_loader: bool, size: int, load: float, idle_cores: float, place: Place | None, restart: bool
 ) -> tuple[str, Fix]:
     option = "`num_workers`" if is_loader else "the number of workers"
     tune = "; `%%cputune --param` finds the best count" if facts.in_kernel else ""
@@ -115,7 +115,7 @@ def _explain(
         detail = f"The workers were on a CPU only {words.percent(load)} of the time:"
         detail += " they wait too, for storage, the network or their own start."
         text = f"Raise {option}, even past the number of cores{tune}."
-        return detail, Fix(f"{text} If each epoch is short, keep the workers: `persistent_workers=True`.")
+        return detail, Fix(text + " To start them only once, set `persistent_workers=True`." * restart)
     if idle_cores >= _IDLE_CORES:
         detail = f"{'It was' if size == 1 else 'They were'} {words.percent(load)} busy,"
         detail += f" while {words.amount(idle_cores)} cores did no work."
