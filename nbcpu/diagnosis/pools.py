@@ -51,7 +51,8 @@ def _ran_numba(facts: Facts, pool: Pool) -> bool:
     busiest = max(facts.threads_of(pool.pid), key=lambda thread: thread.cpu_s or 0.0, default=None)
     if busiest is None or (numba and (numba.unused or numba.owner != pool.owner)):
         return False
-    return share_in(busiest, Numba.works_in) >= _IN_POOL
+    is_loaded = numba is not None or share_in(busiest, f"{Numba.files}|generated code") > 0  # libm alone is anyone's
+    return is_loaded and share_in(busiest, Numba.works_in) >= _IN_POOL
 
 
 def pool_at_work(facts: Facts, thread: Thread) -> Pool | None:

@@ -202,6 +202,14 @@ def test_two_runtimes_that_would_abort_are_not_called_harmless(second, aborts):
     assert ("Error #15" in finding.message, "harmless" in finding.fix.text) == (aborts, not aborts)
 
 
+@pytest.mark.parametrize("works_in", ["generated code", "libm", "omppool"])
+def test_a_parallel_loop_of_numba_s_is_in_numba_s_pool_and_not_in_the_one_below(works_in):
+    record = one_thread(works_in, path="/lib/libgomp.so.1")
+    numba = replace(record.pools[0], library="numba", path="/site-packages/numba")
+    (finding,) = diagnose(built.sized_by(replace(record, pools=(*record.pools, numba)))).findings
+    assert finding.fix.text == "Start the kernel with `NUMBA_NUM_THREADS=8`, or run `numba.set_num_threads(8)`."
+
+
 def crowded(owner, runtime, size=8, jobs=4, library="x", **options):
     shares = {"work": 0.25, "wait": 0.7, "library": library, "runtime": runtime}
     threads = [thread for pid in range(1, jobs + 1) for thread in team(size, ALL, pid, **shares)]

@@ -15,7 +15,7 @@ _OWNER_OF_LAYER = {"omp": "openmp", "tbb": "tbb"}
 
 class Numba(Imported):
     library = module_name = "numba"
-    files, works_in = "workqueue|omppool|tbbpool", "generated code|libm|libsvml"
+    files, works_in = "workqueue|omppool|tbbpool", "generated code|libm|libsvml|omppool|tbbpool|workqueue"
     resize_code = "numba.set_num_threads({})"
     size_variables, other_variables = ("NUMBA_NUM_THREADS",), ("NUMBA_THREADING_LAYER",)
     sized_at_import = True
