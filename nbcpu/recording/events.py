@@ -159,6 +159,7 @@ class StackSample(NamedTuple):
     awaits_loader: bool = False
     without_gil: bool = False
     running: bool | None = None
+    held_up: bool = False  # it was taken inside, perhaps long after it was due, as the call that it shows held the GIL
 
 
 class Sampled(NamedTuple):

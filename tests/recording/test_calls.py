@@ -152,9 +152,12 @@ def test_a_thread_that_ended_unread_takes_what_it_was_seen_to_run_and_the_rest_i
 
 def test_a_sample_from_inside_takes_the_time_for_which_the_gil_held_it_up():
     first, second = ([(1, stack(line, name), Activity.UNKNOWN)] for line, name in ((1, "before"), (2, "holder")))
-    profile = record([first] * 10 + [[]] * 79 + [second], steady(1), more=[Limited(Limit.LINES_FROM_INSIDE)])
+    profile = record(
+        [first] * 10 + [[]] * 79 + [second], steady(1), window_s=0.3, more=[Limited(Limit.LINES_FROM_INSIDE)]
+    )
     for amount in ("cpu_s", "wall_s"):
         assert totals(profile, amount) == {"<cell> before": 0.1, "<cell> holder": 0.8}
+    assert [line.wall_s for line in profile.lines] == pytest.approx([0.1, 0.8])
     assert profile.threads[0].gil_wait_s is None
 
 

@@ -1,5 +1,7 @@
 """Stacks of real threads and processes. The live tests spend CPU time, not wall time, so load only adds samples."""
 
+import subprocess
+
 import pytest
 
 from tests.kernel import Kernel
@@ -91,7 +93,8 @@ def test_a_child_of_any_python_shows_its_threads_names_generators_collector_and_
     assert {"plain run burn", "süb run numbers <genexpr> burn"} <= set(stacks)
     assert result["summary"]["gc_s"] > 0.1
     waits_s = sum(thread["gil_wait_s"] for thread in result["threads"] if thread["name"] in ("plain", "süb"))
-    assert (waits_s > 0) is not kernel.value("profile_.processes[1].free_threaded")
+    has_gil = "import sys; sys.exit(getattr(sys, '_is_gil_enabled', lambda: True)())"
+    assert (waits_s > 0) == subprocess.call([python, "-c", has_gil])
 
 
 @pytest.mark.live

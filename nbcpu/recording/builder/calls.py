@@ -121,6 +121,10 @@ class Calls:
         if running[0].activity is Activity.UNKNOWN:
             self._charge(key, running[0], None, owed_s, False)
             weights, owed_s = weights_of(running, usage.spans if usage else (), spin=False), 0.0
+            after = [span for span in (usage.spans if usage else ()) if span.end > max(running[-1].end, span.start)]
+            later = sum(each.busy * min((each.end - running[-1].end) / (each.end - each.start), 1.0) for each in after)
+            thread.owed_s = min(later, work_s)  # it belongs to the next sample
+            work_s -= thread.owed_s
         else:
             weights = [stint.weight for stint in running]
         if natives and system_s > _MUCH_SYSTEM * work_s:

@@ -68,10 +68,15 @@ class Lines:
         latest = window.end - (_UNSAMPLED_END_S if window.length_s > 20 * _UNSAMPLED_END_S else 0.0)
         cores = self._cores_at([min(at, latest) for at, _ in pending], window, is_worker, unsplit, own)
         cores[_OWN] = [float(bool(stack.running)) for _, stack in pending]
-        if pending:
-            middles = [
-                min((earlier + later) / 2, window.end) for (earlier, _), (later, _) in itertools.pairwise(pending)
-            ]
+        if pending and pending[-1][1].held_up:  # the rest of the window belongs to the next sample
+            ends = [min(at, window.end) for at, _ in pending]
+            rest = (window.end - ends[-1]) / max(window.end - self._placed_until, 1e-9)
+            kept = {kind: seconds * rest for kind, seconds in self._unplaced.items()}
+            self._unplaced = {kind: seconds - kept[kind] for kind, seconds in self._unplaced.items()}
+            self._place([stack for _, stack in pending], ends, cores)
+            self._unplaced = kept
+        elif pending:
+            middles = [min((one + next_) / 2, window.end) for (one, _), (next_, _) in itertools.pairwise(pending)]
             self._place([stack for _, stack in pending], [*middles, window.end], cores)
         for _, stack in pending:
             account = self._accounts[stack.line]

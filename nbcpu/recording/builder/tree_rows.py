@@ -85,14 +85,15 @@ class TreeRows:
     def _clear(self, slice_s: float) -> None:
         self._tree = CallTree(slice_s)
         self._codes: dict[Code, int] = {}
-        self._nodes: dict[tuple[int, Code, int], int] = {}
+        self._nodes: dict[tuple[int, int, int], int] = {}
+        self._code_ids: dict[int, tuple[int, Code]] = {}  # by identity, which is ten times quicker
         self._leaves: dict[tuple[Path, Native | None], int] = {}
         self._rows: dict[tuple[int, int, int], int] = {}
 
     def _leaf(self, path: Path, native: Native | None) -> int:
         if (node := self._leaves.get((path, native))) is None:
             if len(self._leaves) > _MOST_LEAVES:
-                self._leaves.clear()
+                self._leaves, self._code_ids = {}, {}
             if native:
                 code = Code(native.function or "(no symbol)", library=native.library)
                 node = self._node(self._leaf(path, None), code, 0)
@@ -105,9 +106,11 @@ class TreeRows:
 
     def _node(self, parent: int, code: Code, line: int) -> int:
         tree = self._tree
-        if (node := self._nodes.setdefault((parent, code, line), len(self._nodes))) == len(tree.node_code):
+        if (known := self._code_ids.get(id(code))) is None:
+            known = self._code_ids[id(code)] = self._codes.setdefault(code, len(self._codes)), code
+        if (node := self._nodes.setdefault((parent, known[0], line), len(self._nodes))) == len(tree.node_code):
             tree.node_parent.append(parent)
-            tree.node_code.append(self._codes.setdefault(code, len(self._codes)))
+            tree.node_code.append(known[0])
             tree.node_line.append(line)
         return node
 

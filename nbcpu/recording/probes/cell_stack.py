@@ -17,7 +17,9 @@ def with_cell(at: float, samples: list[ThreadSample], cell: Cell | None, key: in
             if cell.runs_in(frames[0]):
                 awaits_loader = any(is_loader_wait(each.file, each.name) for each in frames if "loader" in each.file)
                 innermost = frames[-1]._replace(function=frames[-1].name, first_line=0) if frames[1:] else None
-                stack = StackSample(frames[0].line, innermost, awaits_loader, activity in _WITHOUT_GIL, running)
+                stack = StackSample(
+                    frames[0].line, innermost, awaits_loader, activity in _WITHOUT_GIL, running, running is None
+                )
             else:
                 frames = _in_event_loop(frames)
                 if awaits_at:  # a suspended frame is on no stack

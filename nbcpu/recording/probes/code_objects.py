@@ -34,7 +34,7 @@ class Objects:
 
     def __init__(self, read: ReadMemory, layout: Layout, code_type: int, codes: dict[object, Code]) -> None:
         self._read, self._layout, self._code_type, self._codes = read, layout, code_type, codes
-        self._fields, self._size_at = layout.code_fields, 16 + layout.extra
+        self._fields, self._size_at, self._data_at = layout.code_fields, 16 + layout.extra, 32 + layout.extra
 
     def word(self, address: int) -> int:
         return int(_WORD.unpack(self._read(8, address))[0])
@@ -46,14 +46,16 @@ class Objects:
         if kind != self._code_type:
             raise ValueError("not a code object")
         code = self._codes.get((address, header))
-        if code is None:
+        # The next module, or a cell's next statement, may get all the same addresses.
+        if code is None or (
+            code.name == "<module>" and code.table != self._read(len(code.table), table + self._data_at)
+        ):
             size = min(self.word(table + self._size_at), _LONGEST_TABLE)
-            lines = self._read(size, table + self._size_at + 16)
+            lines = self._read(size, table + self._data_at)
             code = Code(self.text(file), self.text(name), first_line, lines, bool(flags & _RESUMABLE))
             if len(self._codes) > _MOST_CODES:
                 self._codes.clear()
-            if code.name != "<module>":  # the next module, or a cell's next statement, may get all the same addresses
-                self._codes[address, header] = code
+            self._codes[address, header] = code
         if code.file in _SHIMS:
             return None, False
         if self._layout.minor == 10:

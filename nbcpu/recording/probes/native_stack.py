@@ -46,7 +46,7 @@ class NativeStack:
     def function(self, thread: ThreadState) -> Native | None:
         """The function whose frame changes. If it was called through a pointer, only its caller is known."""
         memory, read = self._memory, self._read
-        for word in self._read_below(self._python.c_stack_top(thread))[1] if memory.architecture == "x86_64" else ():
+        for word in self._read_below(self._python.c_stack_top(thread), 1)[1] if memory.architecture == "x86_64" else ():
             if word and (code := memory.code_at(word)) and _CALL.search(call := read(7, word - 7)):
                 if (library := work_in(code.path).library) == "python":
                     return None

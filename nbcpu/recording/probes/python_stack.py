@@ -159,7 +159,7 @@ class Python:
                         self._resumers[address] = caller
                     elif not (caller := self._resumers.get(address)):
                         raise _YieldedError(tuple(filter(None, (frame, *frames[::-1]))))
-                elif kind == _CELL:  # IPython compiles statement by statement, and the next may get the same addresses
+                elif kind == _CELL and frame and frame.is_top_level:  # IPython compiles statement by statement
                     frame, kind = self._learn(key)
                 if frame:
                     frames.append(frame)

@@ -34,6 +34,7 @@ from nbcpu.system import System
 from nbcpu.system.process import RUNNING, UNKNOWN_WAIT, Memory, RefusedError, RunTimes
 
 _QUIET_S = 0.5  # asleep for this long, a thread is looked at only in turns
+_TURN_S, _MOST_KEPT_OPEN = 0.025, 32
 _TEAMMATES = 8  # more of those are looked at for each that has woken, since pools wake together
 _RETRY_S = 0.004, 5.0  # the gap between tries at a process grows with its age, between these
 _WATCH_BIRTHS_S = 1.0  # a process that has started a thread is watched that long for more, at every sample
@@ -80,7 +81,7 @@ class StackProbe:
         self._quiet: deque[_Thread] = deque()
         self._unsettled: list[_Process] = []  # young ones, which are tried or listed again at each sample
         self._samples: list[ThreadSample] = []
-        self._began = False
+        self._began, self._turn_due = False, 0.0
         self._untold = 0  # sleeps whose call could not be read; -1 once one could
         self._guesses: dict[int, list[tuple[float, Native | None]]] = {}
 
@@ -120,7 +121,8 @@ class StackProbe:
         for thread in self._awake:
             self._read(thread, now)
         quiet, turns = self._quiet, 1
-        for _ in range(len(quiet)):
+        for _ in range(len(quiet) if now > self._turn_due else 0):
+            self._turn_due = now + _TURN_S
             if self._read(thread := quiet.popleft(), now):
                 self._awake.append(thread)
                 turns += _TEAMMATES
@@ -165,7 +167,8 @@ class StackProbe:
         if thread.is_gone or not python:
             return False
         if not last.activity.is_running:
-            times, thread.times = thread.times, reader.run_times(thread.is_main or now - thread.read_at < _QUIET_S)
+            often = thread.is_main or now - thread.read_at < _QUIET_S or len(self._quiet) < _MOST_KEPT_OPEN
+            times, thread.times = thread.times, reader.run_times(often)
             if times == thread.times:
                 self._samples.append(last)
                 return False

@@ -98,6 +98,9 @@ class Workload:
     def count_threads(self) -> int:
         return sum(len(process.threads) for process in self._tree.processes.values())
 
+    def has_busy_pool(self) -> bool:
+        return any(thread.busy and is_pool(thread.owner) for thread in self._tree.threads())
+
     def look_for_births(self) -> None:
         if self._tree.finder.may_have_news():
             self._discover()

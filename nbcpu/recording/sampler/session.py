@@ -136,7 +136,8 @@ class Session:
                 job_budget.reset()
 
     def _choose_allowance(self) -> None:
-        self._allowance = budget.STACKS if self._stacks.has_threads else budget.COUNTERS_ALONE
+        with_stacks = budget.STACKS if self._workload.has_busy_pool() else budget.STACKS_WITHOUT_TEAM
+        self._allowance = with_stacks if self._stacks.has_threads else budget.COUNTERS_ALONE
 
     def _choose_jobs(self) -> None:
         self._choose_allowance()

@@ -29,13 +29,17 @@ class SymbolTable:
     """Of one file. It is empty where the file cannot be read."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._table, self._names_at, self._names = path, b"", 0, b""
+        self._path, self._packed = path, b""  # the table is read from the second, if the file has it compressed
+        self._table_at = self._names_at = 0
+        self._column = b""  # each symbol's block: as wide characters, libc searches them quickly
         self._blocks: dict[int, list[tuple[int, int, int]]] = {}
-        self._known: dict[int, str | None] = {}
+        self._names: dict[int, str | None] = {}
         with contextlib.suppress(*elf.UNREADABLE), elf.mapped(path) as data:
-            self._read(data)
-        # Each symbol's block, which is the middle of its address. As wide characters, libc searches them quickly.
-        self._block_column = memoryview(self._table[10:] + bytes(10)).cast("I")[::6].tobytes() if self._table else b""
+            table = elf.symbol_table(data, elf.FULL) or self._unpack(data) or elf.symbol_table(data, elf.EXPORTED)
+            if table:
+                self._table_at, self._names_at = table[0].start, table[1].start
+                with memoryview(self._packed or data) as view:
+                    self._column = view[table[0]][10:-10].cast("I")[::6].tobytes()  # the middle of each address
 
     def function_at(self, address: int) -> str | None:
         """None unless a symbol covers the address: in a stripped library, the nearest one is mostly another's."""
@@ -46,43 +50,45 @@ class SymbolTable:
                 return self._name(name) if address < start + size else None
         return None
 
-    def _read(self, data: elf.Data) -> None:
-        table = elf.symbol_table(data, elf.FULL)
-        if not table and (packed := elf.section(data, b".gnu_debugdata")):
-            import lzma  # some Pythons lack it, which `UNREADABLE` covers
-
-            with contextlib.suppress(lzma.LZMAError):
-                self._add_packed(data, lzma.decompress(packed))
-        elif table := table or elf.symbol_table(data, elf.EXPORTED):
-            self._table, self._names_at = data[table[0]], table[1].start
-
-    def _add_packed(self, data: elf.Data, inner: bytes) -> None:
+    def _unpack(self, data: elf.Data) -> tuple[slice, slice] | None:
         """Red Hat's tools pack a small table of the functions that are not exported into the stripped file."""
-        for source, kind in ((inner, elf.FULL), (data, elf.EXPORTED)):
-            if table := elf.symbol_table(source, kind):
-                symbols = _SYMBOL.iter_unpack(source[table[0]])
-                self._table += b"".join(_SYMBOL.pack(name + len(self._names), *rest) for name, *rest in symbols)
-                self._names += source[table[1]]
+        with contextlib.suppress(Exception):  # it may be missing or damaged, and some Pythons have no lzma
+            import lzma
+
+            inner, table, names = lzma.decompress(elf.section(data, b".gnu_debugdata")), b"", b""
+            for source, kind in ((inner, elf.FULL), (data, elf.EXPORTED)):
+                if places := elf.symbol_table(source, kind):
+                    symbols = _SYMBOL.iter_unpack(source[places[0]])
+                    table += b"".join(_SYMBOL.pack(name + len(names), *rest) for name, *rest in symbols)
+                    names += source[places[1]]
+            self._packed = table + names
+            return slice(0, len(table)), slice(len(table), None)
+        return None
+
+    def _read(self, places: list[int], size: int) -> list[bytes]:
+        if self._packed or not places:
+            return [self._packed[at : at + size] for at in places]
+        with contextlib.suppress(OSError), open(self._path, "rb", buffering=0) as file:
+            return [os.pread(file.fileno(), size, at) for at in places]
+        return []
 
     def _search(self, block: int) -> list[tuple[int, int, int]]:
-        first = ctypes.cast(ctypes.c_char_p(self._block_column), ctypes.c_void_p).value or 0
-        found, index, count, find = [], 0, len(self._block_column) // 4, libc().wmemchr
+        first = ctypes.cast(ctypes.c_char_p(self._column), ctypes.c_void_p).value or 0
+        places, index, count, find = [], 0, len(self._column) // 4, libc().wmemchr
         while hit := find(first + 4 * index, block, count - index):
             index = (hit - first) // 4 + 1
-            name, kind, start, size = _SYMBOL.unpack_from(self._table, (index - 1) * _SYMBOL.size)
-            if size and kind & 15 in _FUNCTION_KINDS:
-                found.append((start, size, name))
-        self._blocks[block] = sorted(found)
-        return self._blocks[block]
+            places.append(self._table_at + (index - 1) * _SYMBOL.size)
+        symbols = [_SYMBOL.unpack(entry) for entry in self._read(places, _SYMBOL.size) if len(entry) == _SYMBOL.size]
+        functions = [
+            (start, size, name) for name, kind, start, size in symbols if size and kind & 15 in _FUNCTION_KINDS
+        ]
+        return self._blocks.setdefault(block, sorted(functions))
 
     def _name(self, at: int) -> str | None:
-        if at not in self._known:
-            text = self._names[at : at + _LONGEST_NAME]
-            if not text:
-                with contextlib.suppress(OSError), open(self._path, "rb", buffering=0) as file:
-                    text = os.pread(file.fileno(), _LONGEST_NAME, self._names_at + at)
-            self._known[at] = readable(text.partition(b"\0")[0]) or None
-        return self._known[at]
+        if at not in self._names:
+            text = b"".join(self._read([self._names_at + at], _LONGEST_NAME))
+            self._names[at] = readable(text.partition(b"\0")[0]) or None
+        return self._names[at]
 
 
 @functools.lru_cache(maxsize=128)
