@@ -1,16 +1,18 @@
-"""The sampler with many threads, and the builder over long runs on many cores, as two Markdown tables.
+"""The sampler with many threads, and the builder over long runs on many cores, as three Markdown tables.
 
     python benchmarks/scale.py
 
 The first is real: processes whose threads mostly sleep, recorded under the usual limits on descriptors and locked
 memory. The second feeds built samples through the sampler's own code to the builder, each run in a new process, then
 diagnoses and draws the result. Building the samples is not timed, and nor is reading /proc, which a real run adds.
+The third does the same with the stacks of many Python workers, and saves and loads the profile.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import json
 import os
 import random
@@ -28,6 +30,7 @@ from nbcpu.model.profile import Profile
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 SECONDS = 5
+STACKS_A_SECOND = 10  # of each of many workers
 SIZES = [(128, 36), (1280, 36), (128, 3600)]  # busy cores, and seconds
 # Each process has one thread that wakes 20 times a second; the others wake once a second.
 SLEEPER = """
@@ -113,7 +116,40 @@ def long_run(cores: int, seconds: int) -> list[float]:
     return [fed_s, peak_mb, time.process_time() - handed, size / 1e6]
 
 
+def many_workers(workers: int, seconds: int) -> str:
+    """Each stack is 20 calls deep. Half are common; the others are drawn from a million, and so mostly new."""
+    from nbcpu.model.file import pack, unpack
+    from nbcpu.recording.builder.builder import Builder
+    from nbcpu.recording.events import Activity, Frame, Sampled, ThreadSample
+    from tests.streams import Steady, births, started, two_sockets, windows
+
+    machine, chance, builder = two_sockets(workers), random.Random(0), Builder()
+    threads = [Steady(1 + cpu, "main", cpu, (cpu,), work=1.0) for cpu in range(workers)]
+    frames = [Frame(f"/site-packages/module{n // 100}.py", f"function{n // 10}", n, n // 10 * 10) for n in range(1000)]
+    common = [(*frames[:18], *chance.sample(frames, 2)) for _ in range(100)]
+    for event in (started(machine), *births(threads)):
+        builder.add(event)
+    gc.freeze()
+    before_s = time.process_time()
+    for window in windows(machine, threads, seconds, window_s=2.0):
+        for turn in range(2 * STACKS_A_SECOND):
+            stacks = (
+                chance.choice(common) if turn % 2 else (*frames[:18], *chance.choices(frames, k=2)) for _ in threads
+            )
+            samples = [ThreadSample(key, stack, Activity.PYTHON) for key, stack in enumerate(stacks, 1)]
+            builder.add(Sampled(window.start + (turn + 1) / STACKS_A_SECOND, None, samples))
+        builder.add(window)
+    fed_s = time.process_time() - before_s
+    record = builder.snapshot()
+    snapshot_s, data = time.process_time() - before_s - fed_s, pack(record)
+    peak_mb, tree = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, unpack(io.BytesIO(data), "it").call_tree
+    figures = f"{fed_s:.0f} | {peak_mb:.0f} | {snapshot_s:.3f} | {len(data) / 1e6:.1f}"
+    return f"| {workers} | {seconds} | {figures} | {sum(tree.cpu_s) / record.summary.cpu_s:.4f} |"
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["workers"]:
+        return print(many_workers(*map(int, sys.argv[2:])))
     if sys.argv[1:]:
         return print(json.dumps(long_run(*map(int, sys.argv[1:]))))
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
@@ -131,6 +167,9 @@ def main() -> None:
         figures = subprocess.check_output([sys.executable, __file__, str(cores), str(seconds)])
         fed_s, peak_mb, drawn_s, view_mb = json.loads(figures)
         print(f"| {cores} | {seconds} | {fed_s:.2f} | {peak_mb:.0f} | {drawn_s:.2f} | {view_mb:.2f} |", flush=True)
+    print("\n| workers | run, s | builder, CPU s | peak memory, MB | snapshot, s | file, MB | CPU time kept |")
+    print("|---:|---:|---:|---:|---:|---:|---:|", flush=True)
+    subprocess.run([sys.executable, __file__, "workers", "64", "3600"], check=True)
 
 
 if __name__ == "__main__":

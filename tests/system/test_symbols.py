@@ -44,6 +44,7 @@ def test_a_library_that_was_replaced_on_disk_lends_no_names(tmp_path):
         (b"_ZN2at6native3addERKNS_6TensorEi", "at::native::add"),
         (b"_ZN2at12_GLOBAL__N_14loopIfEEvPT_.cold", "at::loop"),
         (b"_ZNKSt4lessIiEclERKiS2_", "std::less::operator"),
+        (b"_ZZN2at4sortEvENKUlvE_clEv", "at::sort"),
         (b"_ZN5rayon4join17h0123456789abcdefE", "rayon::join"),
     ],
 )

@@ -105,7 +105,8 @@ def readable(symbol: bytes) -> str:
     name = _OPERATOR.sub("operator", name)
     while (shorter := _BRACKETS.sub("", name)) != name:
         name = shorter
-    words = [word for word in name.replace(" const::", "::").split() if word not in ("const", "&", "&&")]
+    name = re.sub(r"::\{lambda#\d+\}(::operator)?", "", name.replace(" const::", "::"))
+    words = [word for word in name.split() if word not in ("const", "&", "&&")]
     return words[-1][:_SHOWN] if words else ""  # a template's name comes after its return type
 
 
