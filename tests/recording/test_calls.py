@@ -161,6 +161,16 @@ def test_a_sample_from_inside_takes_the_time_for_which_the_gil_held_it_up():
     assert profile.threads[0].gil_wait_s is None
 
 
+def test_where_one_row_stands_for_all_threads_those_that_plainly_wait_get_no_cpu_time():
+    waiting, service = (
+        (*stack(1), Frame(f"{LIB}/threading.py", "join", 2)),
+        (Frame(f"{SITE}/ipykernel/a.py", "beat", 2),),
+    )
+    stacks = waiting, service, (Frame("/home/me/a.py", "busy", 2),)
+    profile = record([[(1, frames, Activity.UNKNOWN, lane) for lane, frames in enumerate(stacks)]] * 20, steady(1))
+    assert (totals(profile), totals(profile, "wall_s")) == ({"busy": 0.2}, {"busy": 0.2, "<cell> join": 0.2})
+
+
 def test_a_long_run_stays_small_keeps_its_totals_and_its_common_stacks_and_saves(monkeypatch):
     monkeypatch.setattr(tree_rows, "MOST_ROWS", 1000)
     monkeypatch.setattr(threads, "MOST_FINISHED_THREADS", 5)

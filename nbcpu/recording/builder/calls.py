@@ -112,6 +112,8 @@ class Calls:
         self._add_wall(key, stints, natives)
         thread.last = stints[-1] if stints else thread.last
         running = [stint for stint in stints if stint.weight and stint.activity.is_running]
+        if len(thread.lanes) > 1:
+            running = [stint for stint in running if not stint.path.looks_idle] or running
         if not running:
             if thread.is_held_up or not thread.last_running:
                 thread.owed_s += work_s + spin_s + system_s
@@ -163,7 +165,7 @@ class Calls:
             start, end = run[0].start - self._started, run[-1].end - self._started
             if activity is not Activity.UNKNOWN and not path.is_service:
                 self.gil_wait_s[key] = self.gil_wait_s.get(key, 0.0) + (end - start) * awaits_gil
-            if activity.is_running or not path.is_service:
+            if activity < Activity.UNKNOWN or not path.is_service:
                 samples = sum(stint.weight > 0 for stint in run)
                 self.has_stacks = True
                 self._rows.add_wall(key, path, native, start, end, samples, awaits_gil)

@@ -19,6 +19,7 @@ _TYPED = "<string>", "<stdin>"  # by the user, unless a library generated it
 _BY_VALUE = "<dynamic-code>"  # cloudpickle's name for the file of a notebook's function that it sends to a worker
 _OURS_BY_VALUE = "_scheduler_plugin.", "_entries.", "_thread_starter.", "remote_entry."
 _STARTERS = "_bootstrap", "_bootstrap_inner", "run_closure", "_run_module_as_main", "_run_code"
+_WAITS = "threading.py", "selectors.py", "queue.py", "thread.py", "connection.py", "subprocess.py", "windows_events.py"
 _MOST_KEPT = 4096
 
 
@@ -30,6 +31,11 @@ class Path:
     is_service: bool = False  # the kernel's own work, with none of the user's code in it
     in_standard_library: bool = False  # its innermost call is: a thread that sleeps there waits for no native pool
     in_collector: bool = False  # as a thread inside the process saw it
+
+    @property
+    def looks_idle(self) -> bool:
+        """For where nothing tells which threads run."""
+        return self.is_service or (self.in_standard_library and (self.calls[-1].code.file or "").endswith(_WAITS))
 
 
 class Paths:

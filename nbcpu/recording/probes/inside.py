@@ -8,8 +8,6 @@ from typing import Any
 from nbcpu.recording.events import Activity, Frame, ThreadSample
 from nbcpu.recording.probes.counters import TrackedThread
 
-_WAITS = "threading.py", "selectors.py", "queue.py", "thread.py", "connection.py"  # a thread that stays there sleeps
-
 
 class InsideStacks:
     """`thread_of` finds the row of a thread by its id. On macOS, one row stands for them all."""
@@ -20,9 +18,6 @@ class InsideStacks:
 
     def add(self, changed: Mapping[str, Sequence[Any]], names: Mapping[str, str]) -> list[ThreadSample]:
         """See `messages.StacksSeen`."""
-        for tid, sample in self._last.items():
-            if sample.frames[-1].file.endswith(_WAITS) or "ipykernel/" in sample.frames[-1].file:
-                self._last[tid] = sample._replace(activity=Activity.ASLEEP) if sample.lane else sample
         for text, frames in changed.items():
             if thread := self._thread_of(tid := int(text)):
                 lane = 0 if tid in (thread.tid, self._cell_tid) else tid
