@@ -18,9 +18,9 @@ from nbcpu.diagnosis import engine_fixes
 from nbcpu.diagnosis.words import count
 from nbcpu.experiments.errors import CellFailedError, RerunError, TooLongError
 from nbcpu.experiments.notices import too_short
-from nbcpu.experiments.progress import OnProgress, Progress
+from nbcpu.experiments.progress import OnProgress, search_progress
 from nbcpu.experiments.request import TuneRequest
-from nbcpu.experiments.search.confirm import Verdict
+from nbcpu.experiments.search.confirm import Verdict, rows_to_show
 from nbcpu.experiments.search.rows import Row, Sample, Table
 from nbcpu.experiments.search.search import Search
 from nbcpu.experiments.search.space import BASELINE, Point, Space
@@ -51,6 +51,7 @@ def tune_cluster(engine: Engine, work: Callable[[], object], request: TuneReques
     with contextlib.closing(LivePools(engine)) as pools:
         bench = _LiveBench(pools, work, request.budget_s, on_progress)
         table, verdict, outcome, report = Table(bench, request.goal), None, "ok", pools.report()
+        bench.owed_s = table.owed_s
         try:
             bench.warm_up()
             report = pools.report()  # the work has now loaded its libraries
@@ -86,6 +87,7 @@ class _LiveBench:
         self._known = self._counters().known
         self.in_force: dict[Point, int | None] = {}
         self.remarks: list[str] = []
+        self.owed_s: Callable[[], float] = lambda: 0.0
 
     def warm_up(self) -> None:
         self._tell("Warming up the workers")
@@ -161,10 +163,7 @@ class _LiveBench:
         return {process: cpu_s for process, cpu_s, _ in answers}, None if None in tasks else sum(tasks)
 
     def _tell(self, message: str) -> None:
-        elapsed_s = self.elapsed_s()
-        self._on_progress(
-            Progress(message, min(elapsed_s / self._budget_s, 0.99), max(self._budget_s - elapsed_s, 0.0))
-        )
+        self._on_progress(search_progress(message, self.elapsed_s(), self._budget_s, self.owed_s(), is_last=False))
 
 
 def _record(table: Table, verdict: Verdict | None, bench: _LiveBench, report: ThreadReport, outcome: str) -> Tuning:
@@ -173,7 +172,7 @@ def _record(table: Table, verdict: Verdict | None, bench: _LiveBench, report: Th
         times = tuple(row.walls), tuple(row.cpus), estimate(row.walls), estimate(row.cpus)
         return Trial(Settings(row.point.threads), status, *times, row.reason, in_force)
 
-    trials = {point: trial(row) for point, row in table.rows.items()}
+    trials = {point: trial(row) for point, row in rows_to_show(table, verdict).items()}
     best, cluster = verdict.best.point if verdict else BASELINE, report.cluster
     notices = [*report.notices, *bench.remarks, *(too_short(table.baseline.wall) if table.baseline.usable else ())]
     if not any(pool.settable for pool in report.pools):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from nbcpu.experiments.search.rows import CPU_GAIN, CPU_GOAL_TIE, SMALLEST_CPU_GAIN_S, TIE, Row, Table, tie_for
+from nbcpu.experiments.search.space import Point
 from nbcpu.experiments.search.statistics import can_reach, ratio
 from nbcpu.model.tuning import Estimate
 
@@ -35,6 +36,11 @@ class Verdict:
     @property
     def cpu_saving(self) -> Estimate:
         return _gain(self.baseline.cpus, self.best.cpus)
+
+
+def rows_to_show(table: Table, verdict: Verdict | None) -> dict[Point, Row]:
+    """The baseline and the winner have only their confirming runs, so that the table gives the same gain."""
+    return table.rows | {row.point: row for row in ((verdict.baseline, verdict.best) if verdict else ())}
 
 
 def _gain(before: list[float], after: list[float]) -> Estimate:

@@ -94,6 +94,11 @@ class Table:
         guess = row.wall if row and row.usable else median(other.wall for other in known) if known else 0.0
         return self.bench.cost_s(point, guess, confirming)
 
+    def owed_s(self) -> float:
+        """About how long the runs take that are still owed."""
+        pair = [row.point for row in (self.baseline, *self.usable()[:1]) if row.usable]
+        return self.runs_owed / 2 * sum(self.cost_s(point, confirming=True) for point in pair)
+
     def measure(self, point: Point, longest_s: float, *, patient: bool = False, confirming: bool = False) -> bool:
         """One more run of a point. Its time limit follows the best row's time or, if `patient`, the baseline's."""
         row = self.rows.get(point) or Row(point)

@@ -14,7 +14,7 @@ from nbcpu.experiments.progress import OnProgress, Progress, search_progress
 from nbcpu.experiments.recipes import recipe_for, with_live_settings
 from nbcpu.experiments.request import TuneRequest
 from nbcpu.experiments.search.bench import ProcessBench
-from nbcpu.experiments.search.confirm import Verdict, thriftiest
+from nbcpu.experiments.search.confirm import Verdict, rows_to_show, thriftiest
 from nbcpu.experiments.search.rows import CPU_GOAL_TIE, Row, Table
 from nbcpu.experiments.search.search import Search, most_trials
 from nbcpu.experiments.search.space import BASELINE, Point, Space, matching_values, most_rows, named_space, open_space
@@ -157,7 +157,7 @@ class Tuner:
         row = self._table.rows[point]
         if not row.usable:
             return
-        self._tell(f"Profiling {describe(self._bench.settings(point))}", is_last=self._verdict is not None)
+        self._tell(f"Profiling {describe(self._bench.settings(point))}")
         with contextlib.suppress(CellFailedError, CrashError, TooLongError, WriteRefusedError):
             if profile := self._bench.profile(point, 4 * row.wall + _PROFILE_SLACK_S):
                 self._out_of_reach += out_of_reach(profile)
@@ -168,27 +168,21 @@ class Tuner:
         if len(self._table.rows) > rows or self._bench.elapsed_s() - at_s >= _REDRAW_S:
             self._tell(f"{'Confirming' if confirming else 'Trying'} {describe(settings)}")
 
-    def _tell(self, message: str, *, is_last: bool = False) -> None:
+    def _tell(self, message: str) -> None:
         if self._on_progress:
             table = self._table
             so_far = self._record("running") if table.baseline.walls else None
-            if is_last and self._verdict:
-                needed_s = table.cost_s(self._verdict.best.point, confirming=True)
-            else:
-                pair = [row.point for row in (table.baseline, *table.usable()[:1]) if row.usable]
-                needed_s = table.runs_owed / 2 * sum(table.cost_s(point, confirming=True) for point in pair)
+            needed_s = table.cost_s(self._verdict.best.point, confirming=True) if self._verdict else table.owed_s()
             clock = (self._bench.elapsed_s(), self._request.budget_s, needed_s)
-            self._on_progress(replace(search_progress(message, *clock, is_last=is_last), tuning=so_far))
+            self._on_progress(replace(search_progress(message, *clock, is_last=bool(self._verdict)), tuning=so_far))
             self._announced = (len(self._table.rows), self._bench.elapsed_s())
 
     def _record(self, outcome: str) -> Tuning:
-        rows, verdict = dict(self._table.rows), self._verdict
+        rows, verdict = rows_to_show(self._table, self._verdict), self._verdict
         why = "Interrupted before it ran." if outcome == "interrupted" else "The budget ended before it ran."
         for point in (BASELINE, *self._space.named) if outcome != "running" else ():
             if point not in rows or (rows[point].status == "ok" and not rows[point].walls):
                 rows[point] = Row(point, status="skipped", reason=why)
-        for confirmed in (verdict.baseline, verdict.best) if verdict else ():
-            rows[confirmed.point] = replace(rows[confirmed.point], walls=confirmed.walls, cpus=confirmed.cpus)
         trials = {point: self._trial(row) for point, row in rows.items()}
         best = verdict.best.point if verdict else BASELINE
         settings = trials[best].settings
