@@ -114,6 +114,11 @@ def test_uneven_threads_matter_only_if_they_can_run_together(load, found):
     assert list(problems(acted(actor(MAPS), *threads))) == found
 
 
+def test_a_library_s_own_thread_is_no_worker_of_the_user_s():
+    threads = actor(Part("fit:3")), actor(Part("ipykernel/iostream.py/send", end=0.5))
+    assert problems(acted(actor(MAPS), *threads)) == {}
+
+
 def in_rounds(n, rounds, first, share, name="python", **options):
     length = 4 / rounds
 
@@ -159,6 +164,7 @@ def test_a_convoy_names_both_threads_functions_and_never_an_interval_that_is_sho
 def test_a_heartbeat_a_slow_read_and_one_long_call_are_no_convoy():
     assert beside_a_busy_thread(Part("beat:1", 0.01, gil=0.8), "time.sleep(0.001)") == {}
     assert beside_a_busy_thread(Part("consume:1 lib/queue.py/get lib/threading.py/wait", 0.01, gil=0.8)) == {}
+    assert beside_a_busy_thread(Part("beat:1", 0.01, gil=0.8), source="") == {}
     assert beside_a_busy_thread(Part("read_all:1", 0.01, gil=0.4)) == {}
     assert beside_a_busy_thread(Part("read_all:1", 0.01, gil=0.95), switches=3) == {}
 

@@ -25,7 +25,7 @@ _CONVOY_S, _CONVOY_OF_WALL = 0.5, 0.35  # for which one thread queued
 _BRIEF = 0.3  # its own CPU time, over its wait and over the busy thread's time
 _MOSTLY_QUEUES = 0.45  # of its time in those calls: with less, the calls themselves are slow
 _FEWEST_TURNS_PER_S, _MOST_TURNS_PER_S = 30, 1500  # 200 by default; with the most, the interval is short already
-_PAUSES = re.compile(r"\b(sleep|wait|join)\(")
+_PAUSES = re.compile(r"\b(sleep|wait|join|acquire)\(|\.get\(\)")
 
 
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
@@ -80,7 +80,7 @@ def _is_held_up(facts: Facts, thread: Thread, busy: Thread, holding: Place | Non
     # A thread that wakes from a sleep or a wait is in no hurry, and one in the holder's own code only takes its turn.
     spent = [each for each in facts.calls.of([thread]) if not _was_waiting(facts, each)]
     place = facts.calls.place((each, each.gil_wait_s) for each in spent)
-    if place is None or _PAUSES.search(place.source) or (holding and holding.code == place.code):
+    if not (place and place.source) or _PAUSES.search(place.source) or (holding and holding.code == place.code):
         return False
     in_calls_s = sum(each.wall_s for each in spent if each.gil_wait_s)
     return sum(each.gil_wait_s for each in spent) >= _MOSTLY_QUEUES * max(in_calls_s, waited_s)

@@ -27,7 +27,7 @@ _IN_PARALLEL = 1.3  # cores: threads that never used more may be bound by the GI
 def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate | None]:
     groups = [(crew.parent, list(crew.members)) for crew in crews_of(facts) if not crew.loaders]
     threads: dict[int, list[Thread]] = defaultdict(list)
-    for thread in (thread for thread in facts.busy if thread.owner == "python"):
+    for thread in (thread for thread in facts.busy if thread.owner == "python" and _tasks(facts, [thread])):
         threads[thread.pid].append(thread)
     for pid, group in threads.items():
         groups += [(main, group) for main in facts.threads_of(pid) if main.owner == "main"]
