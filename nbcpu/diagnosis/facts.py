@@ -52,10 +52,14 @@ class Team:
         return kind_owning(self.owner) if named is Runtime else named
 
     @property
+    def callers(self) -> int:
+        """1 if the caller takes a share of each job, and 0 if it only waits."""
+        return int(self.kind.fork_join or self.kind.caller_works)
+
+    @property
     def size(self) -> int:
         """As its pool would be asked for it."""
-        counted = len(self.workers) + (self.kind.fork_join or self.kind.caller_works)
-        return (self.pool and self.pool.threads) or counted
+        return (self.pool and self.pool.threads) or len(self.workers) + self.callers
 
 
 def cpu_of(threads: Iterable[Thread]) -> float:

@@ -82,7 +82,7 @@ def oversized_team(facts: Facts) -> Team | None:
     """The one pool at work, if it alone has more threads than there are CPUs."""
     teams = facts.working_teams
     alone = len(teams) == 1 and cpu_of(facts.threads_of(teams[0].pid)) > _ALONE * facts.cpu_s
-    return teams[0] if alone and facts.most_at_once(teams[0].workers) >= len(facts.allowed) else None
+    return teams[0] if alone and facts.most_at_once(teams[0].workers) + teams[0].callers > len(facts.allowed) else None
 
 
 def size_variables(kinds: Collection[Kind]) -> list[str]:

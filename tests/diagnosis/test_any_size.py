@@ -121,3 +121,10 @@ def test_ranks_with_one_thread_each(n):
 def test_spin_between_the_brief_jobs_of_a_loop_that_never_pauses_is_only_a_note(n, caller, severity):
     record = simulate(two_sockets(n), team(n, range(n), main={"work": caller}, work=0.3, spin=0.7))
     assert found(record) == [("spin-wait", severity)]
+
+
+@pytest.mark.parametrize(("grown", "severity"), [(100, "problem"), (300_000, "note")])
+def test_huge_pages_in_a_pool_that_fills_the_cpus_are_page_faults_and_no_fault_if_they_are_kept(n, grown, severity):
+    threads = team(n + 1, range(n), main={"work": 0.01}, work=0.5, system=0.5, faults=20_000, switches=150)
+    record = simulate(two_sockets(n), threads, grown_pages=grown * n)
+    assert found(record) == [("high-sys/page-faults", severity)]

@@ -17,6 +17,7 @@ _LEAST_S, _LEAST_OF_WALL = 0.15, 0.1  # code that mostly sleeps has a high share
 # Imports, and jobs that build large results, fault their memory in once. So page faults that are this brief, or of
 # which this share is still held at the end, are a problem only if they take this much of the CPU time.
 _ONE_OFF_S, _KEPT, _MOSTLY = 0.5, 0.4, 0.45
+_SLOW_PAGE_S = 7e-6  # to map and zero one page, in a slow virtual machine
 _BRIEF_S = 0.1  # a thread with a shorter life has no counters to go by
 _MUCH = 0.4  # of the system time: threads that have this much of it decide the cause
 _EXPLAINS = 0.1  # of the system time: the prices below can be ten times too low
@@ -73,6 +74,8 @@ def _in_profile(facts: Facts, found: Sequence[Candidate]) -> Iterator[Candidate]
 
 
 def _is_serious(facts: Facts, cause: str | None, sys_s: float, faults: int) -> bool:
+    if cause == "page-faults" and sys_s < _SLOW_PAGE_S * (facts.summary.grown_pages or 0):
+        return False  # new data, touched once: there is nothing to reuse
     if cause == "page-faults" and (sys_s < _ONE_OFF_S or (facts.summary.grown_pages or 0) >= _KEPT * faults):
         return sys_s >= _MOSTLY * facts.cpu_s
     return cause is not None and sys_s >= _PROBLEM_SHARE * facts.cpu_s
@@ -90,7 +93,9 @@ def _cause(facts: Facts, sys_s: float, faults: int, switches: int) -> str | None
     cause = max(priced, key=priced.__getitem__)
     if priced[cause] >= _EXPLAINS * sys_s:
         return cause
-    if oversized_team(facts):
+    # Workers that yield leave no count. Where there is one of huge pages that fits, and few switches, it is the pages.
+    may_be_pages = faults * _HUGE_FAULT_S >= sys_s > switches * _HUGE_FAULT_S > 0
+    if (team := oversized_team(facts)) and not (may_be_pages and len(team.workers) <= len(facts.allowed)):
         return "scheduling"
     if facts.profile.sources == "psutil":
         return None
@@ -140,7 +145,7 @@ def _explain_scheduling(facts: Facts, switches: int) -> tuple[str, Fix]:
     woken = f"were put to sleep and woken {switches:,} times" if switches else "keep giving up the CPU"
     if team is None:
         return f"Threads {woken}.", Fix("Hand over larger pieces of work, less often, or use fewer threads.")
-    size, cpus = facts.most_at_once(team.workers) + 1, facts.whole_cpus
+    size, cpus = facts.most_at_once(team.workers) + team.callers, facts.whole_cpus
     fewer = max(min(size, cpus) // 4, 1)
     detail = f"The {size} threads of {team.library}, on {words.count(cpus, 'CPU')}, {woken}."
     detail += " Each job is too small to be worth sharing."
