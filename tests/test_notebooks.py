@@ -50,10 +50,11 @@ def named(name, *variables):
 
 @pytest.mark.cpu
 def test_the_tour():
-    training, server, passive, tuning = named("tour", "training", "server", "passive", "tuning")
+    training, server, passive, tuning, slow = named("tour", "training", "server", "passive", "tuning", "slow")
     assert training["summary"]["outcome"] == "ok"
     assert (labels(server), labels(passive)) == (["spin-wait"], [])
     assert tuning["improved"]
+    assert "fix_spelling" in next(each["message"] for each in slow["findings"] if each["code"] == "loader-starved")
 
 
 @pytest.mark.cpu
