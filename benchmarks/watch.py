@@ -37,7 +37,7 @@ def measure(steps):
     before, timing, after = own_times(), timed(workload, steps), own_times()
     return [*timing, *(b - a for a, b in zip(before, after))]
 """
-# What goes before the cell, its magic, and whether somebody is in front of the notebook.
+# What goes before the cell, its magic, and whether it has a live view.
 MODES = {
     "nothing": ("off", "", True),
     "`%cpuwatch`": ("on", "", True),
@@ -46,9 +46,9 @@ MODES = {
 }
 
 
-def seconds_of(kernel: Kernel, cell: str, attended: bool = True) -> float:
+def seconds_of(kernel: Kernel, cell: str) -> float:
     start = time.perf_counter()
-    run = Run(kernel.client.execute(cell, allow_stdin=attended))
+    run = Run(kernel.client.execute(cell, allow_stdin=True))
     kernel._runs[run.id] = run
     kernel.finish(run)
     return time.perf_counter() - start
@@ -76,9 +76,10 @@ def long(kernel: Kernel, rounds: int, seconds: float) -> None:
     kernel.run("%%cpuprofile\nmeasure(20)")
     steps, runs = round(20 * seconds / kernel.value("measure(20)[2]")), defaultdict(list)
     for turn in range(rounds):
-        for name, (switch, magic, attended) in list(MODES.items())[:: 1 if turn % 2 else -1]:
+        for name, (switch, magic, is_live) in list(MODES.items())[:: 1 if turn % 2 else -1]:
             kernel.run(f"%cpuwatch {switch}")
-            whole_s = seconds_of(kernel, f"{magic}result = measure({steps})", attended)
+            kernel.run(f"import os\nos.environ['NBCPU_VIEW'] = {'' if is_live else 'static'!r}")
+            whole_s = seconds_of(kernel, f"{magic}result = measure({steps})")
             steps_s, yardsticks_s, wall_s, *own = kernel.value("result")
             runs[name].append([steps_s / yardsticks_s, *(each / wall_s for each in own), whole_s - wall_s])
     print("\n| under | sampler | kernel's other threads | before and after, ms | by the yardstick |")

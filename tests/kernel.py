@@ -36,6 +36,7 @@ class Run:
     outputs: list = field(default_factory=list)
     reply: dict = field(default_factory=dict)
     idle: bool = False
+    keeps_live_view: bool = False  # whether a cell gets one depends on how long it takes
 
     def of(self, kind):
         return [content for found, content in self.outputs if found == kind]
@@ -185,7 +186,9 @@ class Kernel:
         elif run and kind == "status":
             run.idle = content["execution_state"] == "idle"
         elif run and kind != "execute_input":
-            run.outputs.append((kind, content))
+            is_live = (content.get("transient") or {}).get("display_id", "").startswith("nbcpu-live")
+            if run.keeps_live_view or not is_live:
+                run.outputs.append((kind, content))
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """The output that shows a profiled cell while it runs. Runs in the kernel.
 
-It is put in place, empty, before the cell starts, and only updated from then on. An output that came later would cut
-the cell's printing in two, and set off a pending `clear_output(wait=True)`.
+In an editor it is put in place, empty, before the cell starts: an output that came later would cut the cell's printing
+in two, and set off a pending `clear_output(wait=True)`. A client that takes no input may be a dashboard or a batch run,
+and gets no output until there is a frame.
 """
 
 from __future__ import annotations
@@ -27,13 +28,15 @@ Source = Callable[[], tuple[str | Profile | None, float]]  # what is new to show
 class LiveView:
     """Create it before the recording starts, which then leaves its thread out."""
 
-    def __init__(self, publisher: Any) -> None:
+    def __init__(self, publisher: Any, in_advance: bool) -> None:
         self._publisher, self._parent = publisher, publisher.parent_header
         self._transient, self._pid = {"display_id": f"nbcpu-live-{uuid.uuid4().hex}"}, os.getpid()
         self._frames = Frames()
         self._source: Source | None = None
         self._closed, self._sending = threading.Event(), threading.Lock()
-        publisher.publish({"text/html": waiting_html(), "text/plain": ""}, transient=self._transient)
+        self._is_placed = in_advance
+        if in_advance:
+            publisher.publish({"text/html": waiting_html(), "text/plain": ""}, transient=self._transient)
         with contextlib.suppress(RuntimeError):  # no thread to spare: the view stays empty, and must still be closed
             threading.Thread(target=self._relay, name="nbcpu-live", daemon=True).start()
 
@@ -68,19 +71,21 @@ class LiveView:
 
     def _update(self, html: str) -> None:
         # Not through `publish`, which would flush the cell's streams, and may keep every frame in IPython's history.
-        publisher = self._publisher
+        if not (html or self._is_placed):
+            return
+        publisher, kind = self._publisher, "update_display_data" if self._is_placed else "display_data"
+        self._is_placed = True
         content = {"data": {"text/html": html, "text/plain": ""}, "metadata": {}, "transient": self._transient}
-        publisher.session.send(
-            publisher.pub_socket, "update_display_data", content, parent=self._parent, ident=publisher.topic
-        )
+        publisher.session.send(publisher.pub_socket, kind, content, parent=self._parent, ident=publisher.topic)
 
 
 @contextlib.contextmanager
 def live_view(call: Call) -> Iterator[LiveView | None]:
-    """Enter it just before the recording starts. None where nobody would see it, or it is not wanted."""
+    """Enter it just before the recording starts. None where it is not wanted."""
     view = None
     with contextlib.suppress(Exception):  # the cell and its report matter more
-        view = LiveView(call.shell.display_pub) if _is_wanted(call) else None
+        in_editor = getattr(getattr(call.shell, "kernel", None), "_allow_stdin", False)
+        view = LiveView(call.shell.display_pub, in_editor) if _is_wanted(call) else None
     try:
         yield view
     finally:
@@ -90,8 +95,6 @@ def live_view(call: Call) -> Iterator[LiveView | None]:
 
 
 def _is_wanted(call: Call) -> bool:
-    # A client that takes no input, as nbconvert and papermill, has nobody in front of it.
-    is_attended = getattr(getattr(call.shell, "kernel", None), "_allow_stdin", False)
     is_captured = getattr(call.shell.display_pub, "session", None) is None
     is_static = os.environ.get("NBCPU_VIEW", "").strip().lower() == "static"
-    return is_attended and call.running[0] is call and not (call.quiet or is_captured or is_static)
+    return call.running[0] is call and not (call.quiet or is_captured or is_static)

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.live
 BUSY = "def crunch():\n    while not os.path.exists('done'):\n        for _ in range(200_000): pass\n"
 
 
-def attended(kernel, code):
+def attended(kernel, code, allow_stdin=True):
     """Send a cell as JupyterLab does, which can answer `input()`."""
-    run = Run(kernel.client.execute(code, allow_stdin=True, stop_on_error=False))
+    run = Run(kernel.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False), keeps_live_view=True)
     kernel._runs[run.id] = run
     return run
 
@@ -83,9 +83,13 @@ def test_a_quiet_or_captured_cell_gets_none(kernel, code):
     assert kernel.finish(attended(kernel, code)).outputs == []
 
 
-def test_a_client_that_nobody_watches_gets_none(kernel):
-    run = kernel.run("%%cpuprofile\ntime.sleep(1.3)")
-    assert [kind for kind, _ in run.outputs] == ["display_data"] * 2
+def test_a_client_that_takes_no_input_gets_no_output_before_the_first_frame(kernel, tmp_path):
+    kernel.run(BUSY)
+    run = attended(kernel, "%%cpuprofile\ncrunch()", allow_stdin=False)
+    shown(kernel, run, "cores in use")
+    (tmp_path / "done").touch()
+    assert "cores in use" in kernel.finish(run).displays[0]["text/html"]
+    assert frames(run)[-1] == ""
 
 
 def test_it_is_not_captured_with_the_cell_s_output(kernel):
