@@ -1,11 +1,11 @@
-"""The sampler with many threads, and the builder over long runs on many cores, as three Markdown tables.
+"""The sampler with many threads, and the builder over long runs on many cores, as Markdown tables.
 
     python benchmarks/scale.py
 
-The first is real: processes whose threads mostly sleep, recorded under the usual limits on descriptors and locked
-memory. The second feeds built samples through the sampler's own code to the builder, each run in a new process, then
-diagnoses and draws the result. Building the samples is not timed, and nor is reading /proc, which a real run adds.
-The third does the same with the stacks of many Python workers, and saves and loads the profile.
+The first two are real: processes whose threads mostly sleep, recorded under the usual limits on descriptors and locked
+memory, and workers that never sleep. The third feeds built samples through the sampler's own code to the builder, each
+run in a new process, then diagnoses and draws the result. Building the samples is not timed, and nor is reading /proc,
+which a real run adds. The last feeds it the stacks of many workers, and saves and loads the profile.
 """
 
 from __future__ import annotations
@@ -42,6 +42,13 @@ for index in range(1, int(sys.argv[1])):
 print(flush=True)
 sys.stdin.read()
 """
+BUSY = """
+def deep(calls):
+    while not calls: sum(range(1000))
+    deep(calls - 1)
+print(flush=True)
+deep(20)
+"""
 
 
 def many_threads(processes: int, each: int) -> str:
@@ -66,6 +73,25 @@ def many_threads(processes: int, each: int) -> str:
     rate = profile.summary.samples / profile.summary.wall_s
     figures = f"{share:.1%} | {rate:.0f} | {descriptors} | {buffers // 1024}"
     return f"| {processes * each} in {processes} | {profile.sources} | {figures} |"
+
+
+def busy_workers(count: int) -> str:
+    from profilers import cpu_time
+
+    import nbcpu
+    from nbcpu.system.helpers import helper_pids
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            worker = stack.enter_context(subprocess.Popen([sys.executable, "-Sc", BUSY], stdout=subprocess.PIPE))
+            stack.callback(worker.kill)
+            worker.stdout.readline()
+        with nbcpu.profile() as profile:
+            before_s = cpu_time(helper_pids()[0])
+            time.sleep(SECONDS)
+            share = (cpu_time(helper_pids()[0]) - before_s) / SECONDS
+    rate = min(row["samples"] / row["wall_s"] for row in profile.to_dict()["functions"] if row["name"] == "deep")
+    return f"| {count} | {profile.sources} | {share:.1%} | {rate:.0f} |"
 
 
 def built_samples(threads: int, period_s: float, window_s: float) -> Iterator[list[list[bool]]]:
@@ -117,7 +143,7 @@ def long_run(cores: int, seconds: int) -> list[float]:
 
 
 def many_workers(workers: int, seconds: int) -> str:
-    """Each stack is 20 calls deep. Half are common; the others are drawn from a million, and so mostly new."""
+    """Each stack is 20 calls deep. Nine in ten are common; the others are drawn from a million, and so mostly new."""
     from nbcpu.model.file import pack, unpack
     from nbcpu.recording.builder.builder import Builder
     from nbcpu.recording.events import Activity, Frame, Sampled, ThreadSample
@@ -134,7 +160,7 @@ def many_workers(workers: int, seconds: int) -> str:
     for window in windows(machine, threads, seconds, window_s=2.0):
         for turn in range(2 * STACKS_A_SECOND):
             stacks = (
-                chance.choice(common) if turn % 2 else (*frames[:18], *chance.choices(frames, k=2)) for _ in threads
+                chance.choice(common) if turn % 10 else (*frames[:18], *chance.choices(frames, k=2)) for _ in threads
             )
             samples = [ThreadSample(key, stack, Activity.PYTHON) for key, stack in enumerate(stacks, 1)]
             builder.add(Sampled(window.start + (turn + 1) / STACKS_A_SECOND, None, samples))
@@ -161,6 +187,9 @@ def main() -> None:
     for os.environ["NBCPU_SOURCES"] in ("perf", "procfs"):
         for processes in (3, 32):
             print(many_threads(processes, 16), flush=True)
+    print("\n| busy workers | source | sampler, of one core | stacks/s of each |\n|---:|---|---:|---:|")
+    for os.environ["NBCPU_SOURCES"] in ("perf", "procfs"):
+        print(busy_workers(16), flush=True)
     print("\n| busy cores | run, s | builder, CPU s | peak memory, MB | diagnosis and drawing, s | view, MB |")
     print("|---:|---:|---:|---:|---:|---:|")
     for cores, seconds in SIZES:

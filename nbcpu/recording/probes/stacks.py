@@ -1,7 +1,7 @@
 """Sample the stack of every Python thread of a workload, and what each is doing. Runs in the sampler.
 
-A thread that has not run has the stack that it had, so one read of its counters is enough. Threads that have slept
-for a while are only looked at in turns.
+A thread that has not run has the stack that it had, so one read of its counters is enough. Threads that use next to no
+CPU time are only read in turns, or when their process's clock shows that it has begun to work.
 """
 
 from __future__ import annotations
@@ -33,9 +33,10 @@ from nbcpu.recording.probes.thread_names import thread_name
 from nbcpu.system import System
 from nbcpu.system.process import RUNNING, UNKNOWN_WAIT, Memory, RefusedError, RunTimes
 
-_QUIET_S = 0.5  # asleep for this long, a thread is looked at only in turns
+_QUIET_S, _QUIET_SHARE = 0.5, 0.003  # a thread is quiet once it was not seen to run for so long, and runs for less
+_WOKEN_S = 0.001  # of a quiet process's CPU time, between two samples
 _TURN_S, _MOST_KEPT_OPEN = 0.025, 32
-_TEAMMATES = 8  # more of those are looked at for each that has woken, since pools wake together
+_TEAMMATES = 8
 _RETRY_S = 0.004, 5.0  # the gap between tries at a process grows with its age, between these
 _WATCH_BIRTHS_S = 1.0  # a process that has started a thread is watched that long for more, at every sample
 _PTHREAD_BYTES = 2048
@@ -52,6 +53,7 @@ class _Process:
         self.listed: object = None  # what its threads were, when their states were last listed
         self.threads: dict[TrackedThread, _Thread] = {}
         self.newest, self.watched_until = 0, 0.0
+        self.clock_s = math.inf  # at the last sample, while all its threads are quiet
 
 
 class _Thread:
@@ -59,9 +61,10 @@ class _Thread:
         self.process, self.tracked, self.state, self.from_cell = process, tracked, state, from_cell
         self.last = ThreadSample(tracked.key, (), Activity.NATIVE)
         self.times: RunTimes | None = None  # when it was last found asleep
-        self.read_at = -math.inf
-        self.is_main, self.is_gone = tracked.owner == "main" or from_cell, False
-        self.name_tries = 0 if self.is_main else 3
+        self.read_at = self.awake_at = -math.inf
+        self.counted = clock(), tracked.run_s  # when its share of a CPU was last judged
+        self.is_awake, self.is_gone = True, False
+        self.name_tries = 0 if tracked.owner == "main" else 3
 
 
 class StackProbe:
@@ -79,6 +82,7 @@ class StackProbe:
         self._codes: dict[object, Code] = {}
         self._awake: list[_Thread] = []
         self._quiet: deque[_Thread] = deque()
+        self._resting: list[_Process] = []  # all their threads are quiet
         self._unsettled: list[_Process] = []  # young ones, which are tried or listed again at each sample
         self._samples: list[ThreadSample] = []
         self._began, self._turn_due = False, 0.0
@@ -102,17 +106,23 @@ class StackProbe:
             elif process.tracked.active or not process.listed:
                 self._settle(process, now)
         self._unsettled = [each for each in self._processes.values() if now < each.watched_until]
-        threads = [thread for thread in (*self._awake, *self._quiet) if not thread.is_gone]
+        threads = [thread for process in self._processes.values() for thread in process.threads.values()]
+        # One is in every sample, which so tells the builder when the sampler looked.
+        leader = next((each for each in threads if each.tracked.tid == self._target.tid), threads and threads[0])
         if not self._began:  # the baseline, and the expensive first reading of every frame's code
             for thread in threads:
-                self._read(thread, now if thread.is_main else -math.inf)
-            self._samples = [thread.last for thread in threads if not thread.is_main]
+                self._read(thread, now)
+            self._samples = [thread.last for thread in threads if thread is not leader]
         self._began = True
         if self._untold > 0:
             self._emit(Limited(Limit.NO_GIL_WAITS))
-        awake = {each for each in threads if each.is_main or max(each.read_at, each.tracked.ran_at) > now - _QUIET_S}
-        self._awake = [thread for thread in threads if thread in awake]
-        self._quiet = deque(thread for thread in threads if thread not in awake)
+        for thread in threads:
+            thread.is_awake = thread is leader or _is_awake(thread, now)
+        self._awake = [thread for thread in threads if thread.is_awake]
+        quiet = (thread for thread in threads if not thread.is_awake)  # those that have run since come first
+        self._quiet = deque(sorted(quiet, key=lambda thread: (thread.tracked.ran_at < thread.read_at, thread.read_at)))
+        working = {thread.process for thread in self._awake if thread.awake_at > now - _QUIET_S}
+        self._resting = [each for each in self._processes.values() if each.threads and each not in working]
 
     def sample(self, now: float) -> list[ThreadSample]:
         """A thread that is not among them is as it was."""
@@ -120,18 +130,30 @@ class StackProbe:
             self._settle(process, now)
         for thread in self._awake:
             self._read(thread, now)
-        quiet, turns = self._quiet, 1
-        for _ in range(len(quiet) if now > self._turn_due else 0):
+        for process in self._resting:
+            before_s, process.clock_s = process.clock_s, process.tracked.reader.cpu_time() or 0.0
+            if process.clock_s - before_s > _WOKEN_S and not any(
+                each.awake_at == now for each in process.threads.values()
+            ):
+                self._wake(list(process.threads.values())[:_MOST_KEPT_OPEN], now, _MOST_KEPT_OPEN)
+        if self._quiet and now > self._turn_due:
             self._turn_due = now + _TURN_S
-            if self._read(thread := quiet.popleft(), now):
-                self._awake.append(thread)
-                turns += _TEAMMATES
-            else:
-                quiet.append(thread)
-            if not (turns := turns - 1):
-                break
+            self._quiet.rotate(-self._wake(self._quiet, now, 1))
         samples, self._samples = self._samples, []
         return samples
+
+    def _wake(self, threads: Iterable[_Thread], now: float, turns: int) -> int:
+        """Read so many, and more if any is at work, since pools wake together. Returns how many it passed."""
+        passed = 0
+        for passed, thread in enumerate(threads, 1):
+            if not thread.is_awake and thread.read_at < now:
+                self._read(thread, now)
+                if thread.awake_at == now:
+                    thread.is_awake, turns = True, turns + _TEAMMATES
+                    self._awake.append(thread)
+            if passed >= turns:
+                break
+        return passed
 
     def library(self) -> LibrarySeen | None:
         """An estimate of whose code one of the running threads is in, for where perf is denied."""
@@ -147,8 +169,8 @@ class StackProbe:
         threads = [each for each in self._awake if each.last.activity is Activity.NATIVE and not each.is_gone]
         if threads and (native := (thread := random.choice(threads)).process.native):
             with contextlib.suppress(*TORN):
-                guess = thread.read_at, native.function(thread.state)
-                self._guesses.setdefault(thread.last.key, []).append(guess)
+                if function := native.function(thread.state):
+                    self._guesses.setdefault(thread.last.key, []).append((thread.read_at, function))
 
     def take_guesses(self) -> dict[int, NativeSamples]:
         guesses, self._guesses = self._guesses, {}
@@ -161,20 +183,20 @@ class StackProbe:
         for process in self._processes.values():
             self._close(process)
 
-    def _read(self, thread: _Thread, now: float) -> bool:
-        """Returns whether it has run. One that has woken but still waits for a CPU has not."""
+    def _read(self, thread: _Thread, now: float) -> None:
+        """One that has woken, but still waits for a CPU, is taken to sleep."""
         python, reader, last = thread.process.python, thread.tracked.reader, thread.last
         if thread.is_gone or not python:
-            return False
+            return
+        thread.read_at, often = now, self._began and (thread.is_awake or len(self._quiet) < _MOST_KEPT_OPEN)
         if not last.activity.is_running:
-            often = thread.is_main or now - thread.read_at < _QUIET_S or len(self._quiet) < _MOST_KEPT_OPEN
             times, thread.times = thread.times, reader.run_times(often)
             if times == thread.times:
                 self._samples.append(last)
-                return False
+                return
         else:
             thread.times = None
-        waits_on, thread.read_at = reader.waits_on(self._began), now
+        waits_on = reader.waits_on(often)
         try:
             frames = python.stack(thread.state, thread.from_cell)
             if waits_on != RUNNING:
@@ -189,11 +211,13 @@ class StackProbe:
         except TORN:
             thread.process.listed = thread.times = None  # perhaps it has ended, or its process has called exec
             if waits_on is not None:
-                return True
+                return
             frames = None
         if frames is None or waits_on is None:
             self._forget(thread)
-            return False
+            return
+        if activity <= Activity.AWAITS_GIL:
+            thread.awake_at = now
         if waits_on != RUNNING and self._untold >= 0:  # the call of a thread that is just ending cannot be read either
             self._untold = self._untold + 1 if waits_on == UNKNOWN_WAIT else -1
         if thread.name_tries and len(frames) > 2:
@@ -201,7 +225,6 @@ class StackProbe:
             thread.tracked.python_name, thread.name_tries = name, 0 if name else thread.name_tries - 1
         thread.last = ThreadSample(last.key, frames, activity)
         self._samples.append(thread.last)
-        return True
 
     def _settle(self, process: _Process, now: float) -> None:
         """Find its Python and its threads' states, unless they are known."""
@@ -258,7 +281,7 @@ class StackProbe:
             if state and thread not in known and thread.ended is None and not thread.is_hidden:
                 is_fork = thread.owner == "main" and tracked.reader.status.forked
                 known[thread] = _Thread(process, thread, state, thread.tid == self._target.tid or is_fork)
-                known[thread].read_at = now if self._began else -math.inf
+                known[thread].awake_at = now if self._began else -math.inf
                 self._awake.append(known[thread])
         for thread in [thread for thread in known if thread.tid not in tracked.threads]:
             self._forget(known[thread])
@@ -294,3 +317,12 @@ class StackProbe:
             self._forget(thread)
         process.files.close()
         process.python = process.native = process.listed = None
+
+
+def _is_awake(thread: _Thread, now: float) -> bool:
+    (since, before_s), run_s = thread.counted, thread.tracked.run_s
+    if run_s - before_s > _QUIET_SHARE * max(now - since, _QUIET_S):
+        thread.awake_at, thread.counted = now, (now, run_s)
+    elif now - since > 2 * _QUIET_S or run_s < before_s:
+        thread.counted = now, run_s
+    return thread.awake_at > now - _QUIET_S

@@ -17,7 +17,6 @@ from nbcpu.recording.events import Window
 _USUAL_INTERVAL_S = 0.01  # the shares are for this one; another raises or lowers them in proportion
 _LEAST_SCALE = 0.25  # of the shares, however long the interval
 _SAVINGS_S = 0.2  # a job may spend this long's worth of its share at once
-_HIGHEST_SHARE = 0.05  # what a job may take at most in order to keep its `longest_s`
 _FINE_STEPS = 4  # to an interval, for a young cell and for the short bursts of work that set off spin
 _YOUNG_S = 0.02
 _PLAN_AHEAD_S, _MOST_PLANNED = 0.15, 16
@@ -36,10 +35,11 @@ class Allowance(NamedTuple):
     spare: float  # and otherwise
     shortest_s: float  # between two runs
     longest_s: float
+    highest: float = 0.05  # the share that it may take at most in order to keep that
 
 
 STACKS = Allowance(0.010, 0.04, 0.0, 0.019)  # `longest_s` keeps them above 50 a second
-STACKS_WITHOUT_TEAM = STACKS._replace(full=0.017)  # a displaced thread then holds up no other
+STACKS_WITHOUT_TEAM = STACKS._replace(full=0.017, highest=0.07)  # a displaced thread then holds up no other
 COUNTERS_ALONE = Allowance(0.011, 0.04, 0.0, 1.0)  # the samples, where no stack is read
 COUNTERS = Allowance(0.0015, 0.015, 0.0, 1.0)  # beside the stacks, for threads that perf does not sample
 STOPS = Allowance(0.006, 0.03, 0.0, 1.0)  # of workers, where there is no perf
@@ -71,7 +71,7 @@ def _share(allowance: Allowance, interval_s: float, load: Load) -> float:
 
 
 def _longest(allowance: Allowance, cost_s: float) -> float:
-    return max(allowance.longest_s, cost_s / _HIGHEST_SHARE)
+    return max(allowance.longest_s, cost_s / allowance.highest)
 
 
 class Budget:
