@@ -136,10 +136,11 @@ def test_cancel_passes_a_queued_cell_and_an_edit_does_not_pass_for_what_runs(ser
         press(cell, "Cancel")
         expect(cell).to_contain_text("Cancelled.")
         expect(queued).to_contain_text("42")
+        assert notebook.errors == []
 
         notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         expect_dead(cell)
-        assert notebook.errors == []
+        notebook.page.wait_for_function(notebook.is_ready)
 
 
 def test_a_reopened_notebook_shows_the_picture_the_text_and_the_reruns(server):

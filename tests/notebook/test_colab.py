@@ -62,7 +62,7 @@ def test_the_widgets_work_in_the_classic_notebook(tmp_path):
         cell.locator(".ui-slider-handle").press("Home")
         cell.get_by_label("Wait policy").select_option("passive")
         press(cell, "Re-run")
-        expect(cell.get_by_role("row", name="Run 1")).to_contain_text("1 thread,")
+        expect(cell.get_by_role("row", name=re.compile("^Run 1 "))).to_contain_text("1 thread,")
         cell.get_by_role("button", name="Baseline").click()
         expect(cell).to_contain_text("Showing Baseline")
         cell.locator(".ui-slider-handle").press("Home")
@@ -71,7 +71,7 @@ def test_the_widgets_work_in_the_classic_notebook(tmp_path):
         expect(notebook.run(2)).to_contain_text("size 1")
         assert (notebook.errors, notebook.outside) == ([], [])
         expect(cell.locator("[class^=nbcpu-still]")).to_contain_text("Run 1")
-        notebook.page.evaluate("new Promise((done) => Jupyter.notebook.kernel.restart(() => done()))")
+        notebook.page.evaluate("new Promise((done) => Jupyter.notebook.session.delete(() => done()))")
         expect_dead(cell)
 
 

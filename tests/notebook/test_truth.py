@@ -147,7 +147,7 @@ def test_an_installed_kernel_has_what_threads_set_and_replaces_none_unasked(kern
     spec.parent.mkdir(parents=True)
     spec.write_text(old := json.dumps({"argv": [], "env": {"OLD": "1"}, "metadata": {"nbcpu": True}}))
     view = kernel.view(kernel.run("%%cputune -o t --param pause=0.3,0.001\ntime.sleep(pause)"))
-    gain = re.search(r"([\d.]+) times faster", view.html)[1]
+    gain = re.search(r"([\d.,]+) times faster", view.html)[1]
     assert f"{gain}x" in cells_of(view.html, "pause=0.001")
     view.click("Install kernel")
     view.wait_for("exists, with other settings")
@@ -182,3 +182,9 @@ def test_a_wait_policy_is_set_live_where_a_runtime_has_a_call(tmp_path):
         report.set("Wait policy", "default")
         report.wait_for("The wait policy is default")
         assert kernel.value("omp.kmp_get_blocktime()") > 0
+
+
+def test_a_kernel_that_is_shut_down_marks_its_panels(own_kernel):
+    view = own_kernel.view(own_kernel.run("%threads"))
+    own_kernel.client.shutdown()
+    own_kernel.until(lambda: "nbcpu-dead" in own_kernel.widgets[view.id]["_dom_classes"])
