@@ -1,6 +1,6 @@
 """Make one host's profile small enough that those of all hosts fit in the kernel. Runs on that host.
 
-Totals stay exact. What goes is resolution in time, the rows of threads that did next to nothing, and rare stacks.
+Totals stay exact. What goes is resolution in time, the rows of threads that did next to nothing, and rare calls.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from nbcpu.model.call_tree import Call, CallTree, Code, StackTime, call_tree
+from nbcpu.model.call_tree import ROOT, Call, CallTree, Code, StackTime, call_tree
 from nbcpu.model.profile import Profile
 from nbcpu.model.threads import Thread
 from nbcpu.model.timeline import CoreTrack, GpuTrack, Series, ThreadTrack, Timeline
@@ -19,7 +19,7 @@ from nbcpu.model.timeline import CoreTrack, GpuTrack, Series, ThreadTrack, Timel
 # For the whole cluster. Each host gets an equal share.
 _MOST_VALUES, _MOST_STACK_ROWS, _MOST_THREADS = 3_000_000, 128_000, 8192
 _FEWEST_BINS = 64
-_RARE = (Call(Code("(rare stacks, summed)")),)
+_RARE = Call(Code("(rare calls, summed)"))
 _SUMMED = ("cpu_s", "user_s", "sys_s", "spin_s", "runqueue_wait_s", "tail_cpu_s", "tail_spin_s")
 
 
@@ -30,7 +30,7 @@ def fold(profile: Profile, hosts: int) -> Profile:
         profile,
         threads=threads,
         timeline=timeline and _coarser(timeline, places, _MOST_VALUES // hosts),
-        call_tree=tree and _smaller(tree, places, _MOST_STACK_ROWS // hosts),
+        call_tree=tree and _smaller(tree, places, threads, _MOST_STACK_ROWS // hosts),
     )
 
 
@@ -94,10 +94,13 @@ def _coarser(timeline: Timeline, places: Sequence[int], most: int) -> Timeline:
     )
 
 
-def _smaller(tree: CallTree, places: Sequence[int], most: int) -> CallTree:
-    """First the slices grow. If one slice for the whole run is still too much, the lightest stacks are summed."""
+def _smaller(tree: CallTree, places: Sequence[int], threads: Sequence[Thread], most: int) -> CallTree:
+    """First the slices grow. If one for the whole run is still too much, a process's threads are summed, by owner."""
     if len(tree.node) <= most and all(index == place for index, place in enumerate(places)):
         return tree
+    if len(set(zip(tree.thread, tree.node, strict=True))) > most:
+        first: dict[object, int] = {}
+        places = [first.setdefault((threads[place].pid, threads[place].owner), place) for place in places]
     keys = list(zip((places[thread] for thread in tree.thread), tree.node, tree.slice, strict=True))
     step, last = 1, max(tree.slice, default=0)
     while step <= last and len({(thread, node, at // step) for thread, node, at in keys}) > most:
@@ -105,13 +108,31 @@ def _smaller(tree: CallTree, places: Sequence[int], most: int) -> CallTree:
     rows: dict[tuple[int, int, int], list[list[float]]] = defaultdict(list)
     for (thread, node, at), *amounts in zip(keys, *tree.amounts, strict=True):
         rows[thread, node, at // step].append(amounts)
+    stacks, rare = tree.stacks(), _take_rare(tree, rows, most // 2) if len(rows) > most else {}
+    kept = [(thread, stacks[node], at, amounts) for (thread, node, at), amounts in rows.items()]
+    kept += [
+        (thread, (*(() if node == ROOT else stacks[node]), _RARE), 0, each) for (thread, node), each in rare.items()
+    ]
+    times = (StackTime(*key, *map(sum, zip(*amounts, strict=True))) for *key, amounts in kept)  # type: ignore[arg-type]
+    return call_tree(times, tree.slice_s * step)
+
+
+def _take_rare(
+    tree: CallTree, rows: dict[tuple[int, int, int], list[list[float]]], most: int
+) -> dict[tuple[int, int], list[list[float]]]:
+    """Remove all but the heaviest rows. Each goes to its innermost caller that stays, which so keeps its time."""
     # By CPU time, and a little by wall time: most threads only sleep.
     ranked = sorted(rows, key=lambda key: -sum(cpu_s + wall_s / 1000 for cpu_s, _, wall_s, *_ in rows[key]))
-    stacks = [*tree.stacks(), _RARE]
-    for thread, node, at in ranked[most:]:
-        rows[thread, len(stacks) - 1, at] += rows.pop((thread, node, at))
-    times = (
-        StackTime(thread, stacks[node], at, *map(sum, zip(*amounts, strict=True)))
-        for (thread, node, at), amounts in rows.items()
-    )
-    return call_tree(times, tree.slice_s * step)
+    staying: set[tuple[int, int]] = set()
+    rare: dict[tuple[int, int], list[list[float]]] = defaultdict(list)
+    for rank, key in enumerate(ranked):
+        thread, node, _ = key
+        # Only the last call of a stack can be native, so nothing can go under one.
+        node = tree.node_parent[node] if tree.codes[tree.node_code[node]].library else node
+        while node != ROOT and (thread, node) not in staying:
+            if rank < most:
+                staying.add((thread, node))
+            node = tree.node_parent[node]
+        if rank >= most:
+            rare[thread, node] += rows.pop(key)
+    return rare

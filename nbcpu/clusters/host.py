@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -40,6 +41,9 @@ def finish(profile: Profile, engine: EngineName, surveys: Sequence[Survey], host
 
 def with_surveys(profile: Profile, engine: EngineName, surveys: Sequence[Survey]) -> Profile:
     """A worker knows its pools and its threads' names better than the sampler, which sees them from outside."""
+    # A profile's first process is its root, and the sampler found the several roots in any order.
+    profile = replace(profile, processes=tuple(sorted(profile.processes, key=lambda each: each.pid != os.getpid())))
+    profile = ray_stacks.with_rays_threads(profile) if engine == "Ray" else profile
     workers = tuple(worker for survey in surveys for worker in survey.workers)
     tasks = tuple(task for survey in surveys for task in survey.tasks)
     cluster = ray_stacks.cluster_in(profile) if engine == "Ray" else Cluster(engine, workers, tasks)

@@ -8,16 +8,30 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 from nbcpu.model.call_tree import ROOT, CallTree, Code
 from nbcpu.model.cluster import Cluster, Task, Worker
 from nbcpu.model.profile import Profile
 
 AGENTS = ("ray::Dashboard", "ray::RuntimeEnv", "ray::IDLE_", "ray::nbcpu")  # the raylet's children that run no tasks
+_OWNER = "ray"
 _IN_RAY = re.compile(r"[/\\]ray[/\\]")
 _PREPARING = re.compile(r"importlib|serialization\.py|pickle")  # what is called from there is no task
 _TOOK_PART = 0.01  # of the wall time: an idle worker's heartbeats use less
 _IN_THREADS = 0.4  # of the driver's time in Ray. With less in its native threads, it was copying large arguments.
+
+
+def with_rays_threads(profile: Profile) -> Profile:
+    """They carry messages and run an actor's methods, so they are no pool that a user could size."""
+    raylets = {each.pid for each in profile.processes if each.name == "raylet"}
+    threads = (
+        replace(each, owner=_OWNER)
+        if each.is_worker and (each.pid in raylets or "_raylet" in (each.runtime or ""))
+        else each
+        for each in profile.threads
+    )
+    return replace(profile, threads=tuple(threads))
 
 
 def cluster_in(profile: Profile) -> Cluster:
@@ -64,6 +78,6 @@ def _submitting_s(profile: Profile, tree: CallTree) -> float | None:
         submits[node] = submits[parent] or (code.name.endswith("remote") and bool(_IN_RAY.search(code.file or "")))
     rows = zip(tree.thread, tree.node, tree.cpu_s, strict=True)
     calling_s = sum(cpu_s for thread, node, cpu_s in rows if submits[node] and profile.threads[thread].pid == driver)
-    native = (thread for thread in profile.threads if thread.pid == driver and "_raylet" in (thread.runtime or ""))
+    native = (thread for thread in profile.threads if thread.pid == driver and thread.owner == _OWNER)
     native_s = sum(thread.cpu_s or 0.0 for thread in native)
     return min(native_s + calling_s, native_s / _IN_THREADS)

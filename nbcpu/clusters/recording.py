@@ -21,7 +21,7 @@ from nbcpu.model.merge import merge
 from nbcpu.model.profile import Profile
 from nbcpu.recording.client.recorder import Recorder
 
-_POLL_S = 0.5  # for workers that join or leave
+_POLL_S = 1.0  # for workers that join or leave
 _PINGS = 4  # to compare clocks; the quickest counts
 _SAMPLER_START_S = 1.0
 _FINISH_S = 20.0  # for a host that has just answered, to build, diagnose and fold a long recording

@@ -18,6 +18,7 @@ _TIMES = ("cpu_s", "user_s", "sys_s", "work_s", "spin_s", "runqueue_wait_s", "ta
 _SUMMED = (*_TIMES, "io_bytes", "io_calls")
 _SUMMED_WHERE_PRESENT = ("gpu_wait_s", "throttled_s")  # None also where there is no GPU, or no quota
 _LARGEST = ("tail_s", "max_gap_s", "throttled_share")
+_MOST_NAMED = 8
 _BY_CLOCK = (
     "Hosts are placed in time by their own clocks, which nbcpu does not compare: under NTP they usually agree to some "
     "milliseconds, and without it they can be seconds apart. Do not infer the order of close events across hosts."
@@ -52,7 +53,8 @@ def merge(profiles: Sequence[Profile]) -> Profile:
         findings=tuple(sorted(findings, key=lambda finding: -(finding.cost_s or 0))),
         notices=(_on_clocks(parts), *_repeats(profiles), *_notices(parts)),
         kind=parts[0].kind,
-        title=f"{len(parts)} hosts: {', '.join(part.machine.host for part in parts)}",
+        title=f"{len(parts)} hosts: {', '.join(part.machine.host for part in parts[:_MOST_NAMED])}"
+        + ", …" * (len(parts) > _MOST_NAMED),
         sources=", ".join(dict.fromkeys(part.sources for part in parts)),
         interval_s=max(part.interval_s for part in parts),
         started_at=min(part.started_at for part in parts),

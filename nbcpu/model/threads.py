@@ -13,7 +13,7 @@ from nbcpu.model.machine import Machine
 
 def is_pool(owner: str) -> bool:
     """Whether this owner's threads are native workers, and not Python's or the notebook's own."""
-    return owner not in ("main", "python", "zeromq", "jemalloc")
+    return owner not in ("main", "python", "zeromq", "jemalloc", "ray")
 
 
 class Origin(Enum):

@@ -75,6 +75,7 @@ def test_one_profile_has_every_worker_and_each_core_once(kernel, host):
     profile = kernel.value("p.to_dict()")
     assert kernel.value("out") == [None] * 3
     assert sorted(core["cpu"] for core in profile["cores"]) == list(range(psutil.cpu_count()))
+    assert profile["processes"][0]["name"] == "kernel"
     pids = {process["name"]: process["pid"] for process in profile["processes"]}
     for name, burnt_s in {"worker a": 0.6, "worker b": 0.3}.items():
         threads = [each for each in profile["threads"] if each["pid"] == pids[name] and "Dask-Default" in each["name"]]

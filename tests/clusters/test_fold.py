@@ -8,6 +8,7 @@ import pytest
 
 from nbcpu.clusters.fold import fold
 from nbcpu.model.file import pack, unpack
+from nbcpu.model.functions import functions_of
 from tests import built
 from tests.views.stacks import with_random_stacks
 
@@ -40,6 +41,14 @@ def test_totals_stay_and_the_size_falls(whole, hosts):
     assert 10.01 <= folded.timeline.length * folded.timeline.step_s + 1e-9 < 10.01 + folded.timeline.step_s
     assert hosts * len(pickle.dumps(folded)) < 50e6
     assert unpack(io.BytesIO(pack(folded)), "folded") == folded
+
+
+def test_a_caller_keeps_the_time_of_its_rare_calls():
+    rare = [(0, f"cell:1 train:2 helper{number}:3", {"cpu_s": 1.0}) for number in range(2000)]
+    record = built.with_stacks(built.profile(), (0, "cell:1 train:2 libmkl.so!gemm", {"cpu_s": 500.0}), *rare)
+    functions = {function.name: function for function in functions_of(fold(record, 256))}
+    assert len(functions) < 500
+    assert (functions["train"].cpu_s, functions["train"].self_s, functions["gemm"].self_s) == (2500, 0, 500)
 
 
 def test_a_small_cluster_loses_nothing(whole):

@@ -75,6 +75,8 @@ def test_tasks_and_methods_are_named_on_their_hosts(kernel):
     kernel.run("model = Model.remote()\nray.get([model.__ray_ready__.remote(), sizes.remote()])")
     profile = kernel.profile("ray.get([crunch.remote(), model.fit.remote()])", "--quiet --cluster ray")
     assert {core["host"] for core in profile["cores"]} == {"alpha", "beta"}
+    assert profile["processes"][0]["name"] == "kernel"
+    assert "ray" in {thread["owner"] for thread in profile["threads"]}
     assert not any("nbcpu" in process["name"] for process in profile["processes"])
     assert not kernel.value("profile_._record.cluster.is_partial")
     tasks = kernel.value("{(t.host + ' ' + t.name.split('.')[-1]): t.cpu_s for t in profile_._record.cluster.tasks}")
