@@ -206,6 +206,6 @@ def _tuning(tuning: Tuning, compact: bool) -> Layout:
         Slot.OPENING: [opening, Notices(tuning.notices, prominent=True)],
         Slot.PLOTS: [Plots(tuning)],
         Slot.DETAILS: [tables.without(trials_table(tuning), ["CPU interval", "cores"] if compact else [])],
-        Slot.COMPARISON: [Comparison(tuning)],
+        Slot.COMPARISON: [Comparison(tuning)] if tuning.baseline_profile or tuning.best_profile else [],
         Slot.RECIPE: recipe_layout(tuning.recipe) if tuning.improved else [],
     }
