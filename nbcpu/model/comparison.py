@@ -18,6 +18,7 @@ NOISE_SHARE = 0.1  # of the smaller time: the same work takes that much longer w
 NOISE_S = 0.02  # two scheduler ticks
 NOISE_SIGMAS = 3  # of the sampling error. With two, one in twenty unchanged functions would seem changed
 _ENOUGH_STACKS = 0.8  # of the CPU time; with less, a function may seem to have shrunk because it was not seen
+_WALL_WEIGHT = 0.5  # in ranking, so that a worker's function comes before the one that waits for it
 _SPLIT_ERROR = 0.05  # of the CPU time: how well it is divided into spin, system time and the rest
 
 
@@ -51,7 +52,7 @@ class FunctionChange:
     within_noise: bool | None
     code: Code = field(repr=False, metadata=INTERNAL)
     wall_s: Change = field(repr=False, metadata=INTERNAL)
-    blamed_s: float = field(repr=False, metadata=INTERNAL)  # the change beyond noise that is its own doing
+    blamed_s: float = field(repr=False, metadata=INTERNAL)  # its rank: the clear change that is its own doing
 
 
 @dataclass(frozen=True)
@@ -190,8 +191,8 @@ def _functions(calls: SharedCalls, has_stacks: list[bool], held_up_share: float)
         # Wall time blames only the user's functions: a library's idle threads wait as long as any run lasts.
         blamed = [[side.blamed[at] for side in measure] for measure in (cpus, walls)[: 1 + code.is_users]]
         clear = [
-            abs(times_s[1] - times_s[0])
-            for times_s, doubt in zip(blamed, doubts, strict=False)
+            weight * abs(times_s[1] - times_s[0])
+            for times_s, doubt, weight in zip(blamed, doubts, (1.0, _WALL_WEIGHT), strict=False)
             if not is_sampling_noise(times_s, samplings, doubt)
         ]
         cpu, wall = (

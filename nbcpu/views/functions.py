@@ -31,11 +31,11 @@ def calls_of(profile: Profile) -> Calls:
 
 
 def function_name(code: Code) -> str:
-    """Code outside any function goes by its file's name."""
+    """Code outside any function goes by its file's name, and native code without a symbol by its library's."""
     if code.name == "<module>" and code.file:
         path = short_path(code.file)
         return CELL if path == CELL else f"<{path.rpartition('/')[2] if code.is_users else path}>"
-    return code.name
+    return f"{code.library} {code.name}" if code.library and code.name.startswith("(") else code.name
 
 
 def function_place(code: Code) -> str:

@@ -59,6 +59,14 @@ def test_variables_that_only_repeat_the_thread_count_are_not_listed():
     assert ("OMP_NUM_THREADS" in text, "MKL_NUM_THREADS" in text) == (False, True)
 
 
+def test_a_worker_s_function_comes_before_the_one_that_waits_for_it():
+    def run(time_s):
+        waiting = 0, "<cell>", {"wall_s": 1.1 * time_s, "samples": 500}
+        return built.with_stacks(BASE, waiting, (1, "parse", {"cpu_s": time_s, "wall_s": time_s, "samples": 500}))
+
+    assert [row.name for row in compared(run(1.0), run(3.0)).functions] == ["parse", "<cell>"]
+
+
 def test_a_comprehension_s_change_is_that_of_its_function():
     runs = (
         stacks.with_calls(

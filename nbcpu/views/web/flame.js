@@ -114,7 +114,7 @@ function flameGraph(data) {
       const made = classed(`box ${colour}${dim ? " dim" : ""}`, width > 12 * narrowest ? label : "")
       made.style.cssText = `top:${level * LEVEL_PX}px;left:${100 * left}%;width:${100 * width}%;--fill:var(--${colour})`
       drawn.push(Object.assign(made, {box}))
-      levels = Math.max(levels, level + 1)
+      if (width > 0.02) levels = Math.max(levels, level + 1)  // thin towers, such as imports, scroll
       return made
     }
     const put = (box, level, left, width) => {
