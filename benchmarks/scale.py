@@ -30,7 +30,7 @@ from nbcpu.model.profile import Profile
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 SECONDS = 5
-STACKS_A_SECOND = 10  # of each of many workers
+STACKS_A_SECOND = 2  # of each of many workers: few, to be quick, but enough to fill the tree many times over
 SIZES = [(128, 36), (1280, 36), (128, 3600)]  # busy cores, and seconds
 # Each process has one thread that wakes 20 times a second; the others wake once a second.
 SLEEPER = """
@@ -143,7 +143,7 @@ def long_run(cores: int, seconds: int) -> list[float]:
 
 
 def many_workers(workers: int, seconds: int) -> str:
-    """Each stack is 20 calls deep. Nine in ten are common; the others are drawn from a million, and so mostly new."""
+    """Each stack is 20 calls deep. Half are common; the others are drawn from a million, and so mostly new."""
     from nbcpu.model.file import pack, unpack
     from nbcpu.recording.builder.builder import Builder
     from nbcpu.recording.events import Activity, Frame, Sampled, ThreadSample
@@ -160,7 +160,7 @@ def many_workers(workers: int, seconds: int) -> str:
     for window in windows(machine, threads, seconds, window_s=2.0):
         for turn in range(2 * STACKS_A_SECOND):
             stacks = (
-                chance.choice(common) if turn % 10 else (*frames[:18], *chance.choices(frames, k=2)) for _ in threads
+                chance.choice(common) if turn % 2 else (*frames[:18], *chance.choices(frames, k=2)) for _ in threads
             )
             samples = [ThreadSample(key, stack, Activity.PYTHON) for key, stack in enumerate(stacks, 1)]
             builder.add(Sampled(window.start + (turn + 1) / STACKS_A_SECOND, None, samples))

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import random
 import sysconfig
 from collections import Counter
 
@@ -116,7 +117,9 @@ def test_a_pools_work_goes_to_its_caller_and_its_spin_to_the_call_that_woke_it()
 def test_spin_waits_for_a_waker_and_never_goes_to_the_sleep(caught, expected):
     rounds = [[(1, stack(2, "rest"), Activity.NATIVE if index % 10 == 5 else Activity.ASLEEP)] for index in range(100)]
     rounds[72:73] = [[(1, stack(1, "step"), Activity.NATIVE)]] if caught else rounds[72:73]
-    profile = record(rounds, lambda start, end: [Usage(2, [Span(start, end, 1, 0, 0.1, 0)], True)], (MAIN, WORKER))
+    rounds[0].insert(0, (3, (Frame(f"{SITE}/ipykernel/a.py", "beat", 2),), Activity.ASLEEP))
+    seen = MAIN, WORKER, ThreadSeen(3, 1, 1002, "", "python")
+    profile = record(rounds, lambda start, end: [Usage(2, [Span(start, end, 1, 0, 0.1, 0)], True)], seen)
     assert totals(profile) == {expected: 1.0}
 
 
@@ -190,6 +193,27 @@ def test_a_long_run_stays_small_keeps_its_totals_and_its_common_stacks_and_saves
     assert 300 <= (max(tree.slice) + 1) * tree.slice_s < 330
     assert unpack(io.BytesIO(pack(profile)), "long").call_tree == tree
     assert builder.snapshot(brief=True).call_tree is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_samples_give_a_tree_that_saves_and_never_has_more_cpu_time_than_its_threads(seed):
+    chance = random.Random(seed)
+    seen = MAIN, WORKER, ThreadSeen(3, 1, 1002, "", "python"), ThreadSeen(4, 2, 1003, "", "unknown")
+    stacks = (), stack(1), stack(1, "a"), stack(2, "a", "b"), (Frame(f"{SITE}/ipykernel/a.py", "beat", 2),)
+
+    def usages(start, end):
+        times = sorted(chance.uniform(start, end) for _ in range(chance.randrange(4)))
+        kinds = chance.choices([GEMM, SPIN, None], k=len(times)), chance.choices([True, False], k=len(times))
+        natives = chance.choice([None, NativeSamples(times, *kinds, chance.random() < 0.5)])
+        spans = ([Span(start, chance.choice([start, end]), 0, *chance.choices([0, 0.03], k=3))] for _ in range(5))
+        return [Usage(key, each, True, natives=natives) for key, each in enumerate(spans) if chance.random() < 0.7]
+
+    keys = [[key for key in (1, 2, 3, 4) if chance.random() < 0.3] for _ in range(100)]
+    rounds = [[(key, chance.choice(stacks), chance.choice(list(Activity))) for key in each] for each in keys]
+    profile = unpack(io.BytesIO(pack(record(rounds, usages, seen))), "it")
+    for index, thread in enumerate(profile.threads):
+        assert sum(totals(profile, thread=index).expected.values()) < thread.cpu_s + 1e-4
+        assert sum(totals(profile, "wall_s", index).expected.values()) < 1.001
 
 
 def shown(*frames):

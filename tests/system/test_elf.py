@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nbcpu.system.linux.elf import symbols
+from nbcpu.system.linux.symbols import SymbolTable
 from tests.scripts import compile_library
 
 SOURCE = "static volatile int kept_one = 11, kept_two = 22, odd = 3; int sum() { return kept_one + kept_two + odd; }"
@@ -32,3 +33,4 @@ def test_a_damaged_file_raises_nothing(tmp_path, changes, length):
         data[position] = value
     (tmp_path / "damaged").write_bytes(data[:length])
     assert all(name.startswith("kept_") for name in symbols.__wrapped__(str(tmp_path / "damaged"), "kept_"))
+    assert isinstance(SymbolTable(str(tmp_path / "damaged")).function_at(0x1110), str | None)

@@ -83,7 +83,7 @@ class Calls:
             else:
                 self._place_natives(usage)
         for pool, workers in pools.items():
-            self._pools.add(pool, workers, callers[pool[0]])
+            self._pools.add(pool, workers, sorted(callers[pool[0]], key=_likelihood, reverse=True))
 
     def end(self, at: float) -> None:
         for key, thread in self._threads.items():
@@ -206,3 +206,9 @@ class Calls:
             for at, native, waits in zip(*usage.natives[:3], strict=True):
                 if native:
                     self._charge(usage.key, Stint(at, at, _NO_PYTHON, Activity.NATIVE), native, each_s, waits)
+
+
+def _likelihood(stints: list[Stint]) -> tuple[bool, bool, int]:
+    """That this thread is the one that uses its process's pools."""
+    path = stints[-1].path
+    return any(call.code.is_users for call in path.calls), not path.is_service, len(stints)

@@ -38,7 +38,7 @@ class PoolCalls:
         self._awake: Counter[Call] = Counter()  # samples in which a call ran without the GIL, less those asleep
 
     def add(self, name: tuple[int, str], workers: list[Usage], threads: list[list[Stint]]) -> None:
-        """`threads` has the stints of each Python thread of the pool's process, the main one first."""
+        """`threads` has the stints of each Python thread of the pool's process, the likeliest caller first."""
         if len(self._pools) > _MOST_KEPT or len(self._awake) > _MOST_KEPT:
             self.end()
         pool, stints = self._pools.setdefault(name, _Pool()), self._unhindered(threads)

@@ -61,12 +61,14 @@ class TreeRows:
             self._rebuild(factor)
         if self._size() > MOST_ROWS or len(self._dropped) > MOST_ROWS:
             while True:
-                size, slices = self._size(), until / self._tree.slice_s
-                if slices > 2 * _FEWEST_SLICES and len(self._tree.node) > 2 * len(self._tree.node_code):
+                size, has_many_slices = self._size(), until > 2 * _FEWEST_SLICES * self._tree.slice_s
+                if has_many_slices and len(self._tree.node) > 2 * len(self._tree.node_code):
                     self._rebuild(2)
+                    has_shrunk = True
                 else:
                     self._rebuild(1, self._common_nodes())
-                if self._size() <= MOST_ROWS // 2 or (self._size() == size and slices <= 2 * _FEWEST_SLICES):
+                    has_shrunk = self._size() < size
+                if self._size() <= MOST_ROWS // 2 or not has_shrunk:
                     break
 
     def snapshot(self, indexes: Mapping[int, int]) -> CallTree | None:

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator
 
 FULL, EXPORTED = 2, 11  # the kinds of symbol table; a stripped file has only the second
-UNREADABLE = (OSError, ValueError, IndexError, TypeError, struct.error)
+UNREADABLE = (OSError, ValueError, IndexError, TypeError, BufferError, struct.error)
 
 Data = mmap.mmap | bytes
 
