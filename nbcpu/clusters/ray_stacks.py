@@ -16,7 +16,7 @@ from nbcpu.model.profile import Profile
 
 AGENTS = ("ray::Dashboard", "ray::RuntimeEnv", "ray::IDLE_", "ray::nbcpu")  # the raylet's children that run no tasks
 _OWNER = "ray"
-_IN_RAY = re.compile(r"[/\\]ray[/\\]")
+_IN_RAY = re.compile(r"(-packages|\bpython)[/\\]ray[/\\]")  # in Ray's images, the home folder is /home/ray
 _PREPARING = re.compile(r"importlib|serialization\.py|pickle")  # what is called from there is no task
 _TOOK_PART = 0.01  # of the wall time: an idle worker's heartbeats use less
 _IN_THREADS = 0.4  # of the driver's time in Ray. With less in its native threads, it was copying large arguments.
@@ -64,7 +64,7 @@ def _task_names(tree: CallTree) -> dict[int, str | None]:
 def _as_task(code: Code) -> str | None:
     if _PREPARING.search(file := code.file or "") and not code.is_users:
         return ""
-    is_own = code.is_users or ("-packages" in file and not _IN_RAY.search(file))
+    is_own = (code.is_users or "-packages" in file) and not _IN_RAY.search(file) and file != "<string>"  # Cython's
     return code.name.rpartition("<locals>.")[2] if is_own else None
 
 

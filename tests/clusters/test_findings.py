@@ -8,7 +8,9 @@ from nbcpu.clusters.engine import Survey
 from nbcpu.clusters.hint import with_hint
 from nbcpu.clusters.host import finish
 from nbcpu.clusters.recording import joined
+from nbcpu.clusters.ray_stacks import _as_task
 from nbcpu.diagnosis.diagnose import diagnose
+from nbcpu.model.call_tree import Code
 from nbcpu.model.cluster import Task, Worker
 from nbcpu.model.threads import Process
 from nbcpu.views.html import page
@@ -143,3 +145,8 @@ def test_rays_tasks_are_the_first_frames_that_are_not_rays():
     processes = Process("node", 100, None, "raylet"), Process("node", 1100, 100, "ray::Model")
     found = finish(replace(record, processes=processes), "Ray", [], 1).cluster
     assert found.tasks == (Task("node", 1100, "Model.fit", None, 0.5, 0.5),)
+
+
+def test_a_package_under_the_home_of_rays_images_is_not_ray():
+    files = ["/home/ray/lib/site-packages/mine/jobs.py", "/home/ray/lib/site-packages/ray/actor.py"]
+    assert [_as_task(Code("train", file)) for file in files] == ["train", None]
