@@ -7,8 +7,8 @@ import pytest
 from nbcpu.clusters.engine import Survey
 from nbcpu.clusters.hint import with_hint
 from nbcpu.clusters.host import finish
-from nbcpu.clusters.recording import joined
 from nbcpu.clusters.ray_stacks import _as_task
+from nbcpu.clusters.recording import joined
 from nbcpu.diagnosis.diagnose import diagnose
 from nbcpu.model.call_tree import Code
 from nbcpu.model.cluster import Task, Worker
