@@ -158,6 +158,11 @@ def test_the_range_on_the_timeline_filters_the_flame_graph_and_the_table(show):
     expect(first).to_have_text(["load", "cell, line 1", "150 ms", "150 ms", "0 s", "150 ms"])
     expect(box_of(frame, "train")).to_have_text("train  100 ms")
     expect(box_of(frame, "spin")).to_have_text("spin  20 ms")
+    page.set_viewport_size({"width": 460, "height": 1400})
+    frame.wait_for_function("innerWidth < 460")
+    assert frame.evaluate(
+        "[...document.querySelectorAll('td:nth-child(n+3)')].every((td) => td.scrollWidth <= td.clientWidth)"
+    )
 
 
 def test_the_flame_graph_zooms_searches_and_splits(show):

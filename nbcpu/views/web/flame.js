@@ -156,7 +156,7 @@ function flameGraph(data) {
       .sort(by(state.sort ? key : (row) => row.blamed[state.measure])).slice(0, TABLE_ROWS).sort(by(key))
     const head = columns.map(([name], sort) => Object.assign(element("th", "", name),
       {onclick: () => update({sort}), ariaSort: sort == state.sort ? "descending" : null}))
-    table.replaceChildren(element("tr", "", element("th", "width:30%", "function"), element("th", "width:26%", "in"), ...head),
+    table.replaceChildren(element("tr", "", element("th", "", "function"), element("th", "", "in"), ...head),
       ...rows.map((row) => {
         const [name, place, kind] = named(row), times = columns.map(([, read]) => seconds(read(row)))
         times[2] = spinOf(row.total)
