@@ -20,7 +20,7 @@ check: lint
 	$(BIN)/pytest -n auto -m 'not live and not cpu'
 
 # Only the tests that measure real CPU use run alone and are retried. The summary names those that needed it.
-test: check system-packages $(VENV)/colab.installed
+test: system-packages check $(VENV)/colab.installed
 	NBCPU_TEST_COLAB_PYTHON=$(abspath $(VENV))/colab/bin/python $(BIN)/pytest -n 3 --dist loadfile -m 'live and not cpu'
 	$(BIN)/pytest --reruns 2 -m cpu
 

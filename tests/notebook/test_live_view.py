@@ -50,7 +50,8 @@ def test_it_moves_during_a_python_loop_and_leaves_the_cell_s_output_whole(kernel
 
 @pytest.mark.parametrize("code", ["time.sleep(600)", "import asyncio\nawait asyncio.sleep(600)"])
 def test_interrupt_ends_it_and_brings_the_report(kernel, code):
-    run = attended(kernel, f"%%cpuprofile\n{code}")
+    run = attended(kernel, f"%%cpuprofile\nprint('began', flush=True)\n{code}")
+    kernel.until(lambda: "began" in run.stdout)
     shown(kernel, run, "cores in use")
     kernel.interrupt()
     kernel.finish(run)
@@ -61,8 +62,10 @@ def test_interrupt_ends_it_and_brings_the_report(kernel, code):
 def test_the_cell_outlives_its_sampler(kernel, tmp_path):
     kernel.run(BUSY)
     run = attended(
-        kernel, "%%cpuprofile\nfrom nbcpu.system.helpers import helper_pids\nprint(*helper_pids())\ncrunch()"
+        kernel,
+        "%%cpuprofile\nfrom nbcpu.system.helpers import helper_pids\nprint(*helper_pids(), flush=True)\ncrunch()",
     )
+    kernel.until(lambda: run.stdout.endswith("\n"))
     shown(kernel, run, "cores in use")
     os.kill(int(run.stdout), signal.SIGKILL)
     kernel.until(lambda: frames(run)[-1] == "")
@@ -92,11 +95,11 @@ def test_a_client_that_takes_no_input_gets_no_output_before_the_first_frame(kern
     assert frames(run)[-1] == ""
 
 
-def test_it_is_not_captured_with_the_cell_s_output(kernel):
+def test_it_is_not_captured_with_the_cell_s_output(kernel, tmp_path):
     kernel.run(BUSY)
     run = attended(kernel, "%%cpuprofile\n%%capture kept\ncrunch()")
-    shown(kernel, run, "cores in use")
-    kernel.interrupt()
+    shown(kernel, run, "cores in use", times=2)
+    (tmp_path / "done").touch()
     kernel.finish(run)
     assert kernel.value("len(kept.outputs)") == 0
 

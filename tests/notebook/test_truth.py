@@ -141,6 +141,7 @@ def test_each_search_starts_from_what_is_on_the_screen(own_kernel):
     assert any("Keep passive" in saved["text/plain"] for saved in kernel.updates.values())
 
 
+@pytest.mark.cpu  # it needs a search that proves a gain
 def test_an_installed_kernel_has_what_threads_set_and_replaces_none_unasked(kernel, tmp_path):
     kernel.run(f"%threads 1 --quiet\npause = 0.3\nos.environ['JUPYTER_DATA_DIR'] = {str(tmp_path)!r}")
     spec = tmp_path / "kernels/nbcpu-tuned/kernel.json"

@@ -86,6 +86,7 @@ def test_a_lost_sampler_costs_one_cell_and_unloading_leaves_nothing(watched):
     (first,) = watched.value("helper_pids()")
     assert watched.run(f"long(); os.kill({first}, {int(signal.SIGKILL)}); 42").results == ["42"]
     assert "sampler was lost" in " ".join(rows(watched)[-1])
+    watched.run("watch.watching.prepare()")  # a new sampler's imports can outlast a cell
     watched.run("long()")
     assert watched.value("len(kept[-1].threads)") > 0
     (second,) = map(psutil.Process, watched.value("helper_pids()"))

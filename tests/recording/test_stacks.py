@@ -75,7 +75,7 @@ def test_a_stack_of_ten_thousand_frames_keeps_both_ends_and_its_line(kernel):
     assert max(result["lines"], key=lambda line: line["cpu_s"])["line"] == 2
 
 
-@pytest.mark.live
+@pytest.mark.cpu  # a loaded sampler can miss so small a share
 def test_tasks_are_shown_under_the_line_that_awaits_them_even_if_they_run_for_microseconds(kernel):
     kernel.run(
         "async def task(): burn(0.4)\nasync def poll(end):\n    while time.thread_time() < end: await asyncio.sleep(0)"

@@ -29,10 +29,8 @@ result += [sizes('duckdb'), set_threads(2) and sizes('duckdb'), reset_threads() 
 
 def test_looking_at_polars_does_not_start_its_pool():
     code = "import polars\nresult = [sizes('polars')]\npolars.Series(range(99999)).sort()\npolars.thread_pool_size()"
-    assert evaluate(f"{SIZES}{code}\ntime.sleep(1)\nresult.append(sizes('polars'))", {"POLARS_MAX_THREADS": "3"}) == [
-        [None],
-        [3],
-    ]
+    code += "\nwhile sizes('polars') == [None]: time.sleep(0.1)\nresult.append(sizes('polars'))"
+    assert evaluate(SIZES + code, {"POLARS_MAX_THREADS": "3"}) == [[None], [3]]
 
 
 def test_xla_obeys_the_variable_that_a_re_run_sets():
