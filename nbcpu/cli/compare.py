@@ -27,8 +27,8 @@ def run(flags: Flags, files: list[str]) -> int:
             console.print_json(result.to_dict())
         else:
             console.report(result._record, sys.stdout)
-    except NbcpuError as error:  # status 1 is kept for a regression
-        raise BadValueError(str(error)) from None
+    except (NbcpuError, MemoryError) as error:  # status 1 is kept for a regression
+        raise BadValueError(str(error) or "the profiles do not fit in the free memory") from None
     return int("--fail-above" in flags and _exceeds(result.summary, flags.get("--fail-above")))
 
 

@@ -228,8 +228,11 @@ def _findings(before: Profile, after: Profile) -> FindingChanges:
 def _settings(before: Profile, after: Profile) -> dict[str, SettingChange]:
     old, new = _conditions(before), _conditions(after)
     pairs = {name: (old[name], new[name]) for name in old if old[name] is not None and new.get(name) is not None}
-    variables = before.settings.env, after.settings.env  # where None is unset, and not unknown
-    pairs |= {name: (variables[0].get(name), variables[1].get(name)) for name in variables[0] | variables[1]}
+    environments = [[host.settings.env for host in run.parts or (run,)] for run in (before, after)]
+    for name in dict.fromkeys(name for hosts in environments for env in hosts for name in env):
+        was, now = ({env.get(name) for env in hosts} for hosts in environments)  # here None is unset, and not unknown
+        if len(was) == len(now) == 1:
+            pairs[name] = was.pop(), now.pop()
     return {name: SettingChange(*pair) for name, pair in pairs.items() if repr(pair[0]) != repr(pair[1])}
 
 

@@ -56,12 +56,18 @@ class Finding:
     @property
     def evidence_text(self) -> str:
         cost = f"It cost {self.cost_s:,.{2 if self.cost_s < 10 else 0}f} CPU seconds." if self.cost_s else ""
-        return f"{self._measured} {cost}".strip()
+        return f"{self._measured or self._stored_evidence()} {cost}".strip()
+
+    def _stored_evidence(self) -> str:
+        """An old file has only the keys."""
+        plain = ((key, value) for key, value in self.evidence.items() if isinstance(value, str | int | float))
+        facts = [_fact(key, value) for key, value in plain] if self._detail is None else []
+        return f"Recorded: {', '.join(facts)}." if facts else ""
 
     @property
     def is_harmless(self) -> bool:
         """A note on the process, and not on the run, which is worth saying only once."""
-        return self.evidence.get("harmless") is True
+        return self.evidence.get("harmless", (self.code, self.severity) == ("duplicate-runtime", "note")) is True
 
     @property
     def gist(self) -> str:
@@ -78,3 +84,10 @@ class Finding:
     def followed_by(self, sentences: str) -> Finding:
         message = f"{self.message} {sentences}".rstrip()
         return replace(self, message=message, _detail=message[len(self.headline) :])
+
+
+def _fact(key: str, value: str | float) -> str:
+    unit = " s" * (key.endswith("_s") and not key.endswith("_per_s"))
+    name = key.removesuffix("_s") if unit else key
+    shown = f"{value:,.2f}" if isinstance(value, float) else value
+    return f"{name if name.isupper() else name.replace('_', ' ')} {shown}{unit}"

@@ -97,11 +97,13 @@ class CellWatch:
                 watching.give_way()
                 self._short.append(WatchedCell(*row, None, "too short to judge"))
                 return
-            with InterruptHold():  # the cell has ended, and IPython would only print our traceback
+            with InterruptHold() as hold:  # the cell has ended, and IPython would only print our traceback
                 profile = running.watched.end(_outcome(result), title)
                 self._long.append(WatchedCell(*row, profile.summary if profile else None, _remark(profile)))
                 if profile:
                     self._keep(profile)
+            if hold.arrived and result and result.success:
+                result.error_in_exec = KeyboardInterrupt()  # so that the cells which wait do not run
         except Exception as error:
             self._fail(error)
 

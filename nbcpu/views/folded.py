@@ -35,7 +35,9 @@ def folded_stacks(profile: Profile) -> str:
                 node = tree.node_parent[node]
             if stack:
                 lines[";".join([top, *reversed(stack)]) + leaf] += cpu_s
-    return "".join(f"{stack} {micros}\n" for stack in sorted(lines) if (micros := round(lines[stack] * 1e6)))
+    if text := "".join(f"{stack} {micros}\n" for stack in sorted(lines) if (micros := round(lines[stack] * 1e6))):
+        return text
+    raise NbcpuError("this profile's stacks used no CPU time, which is all that .folded holds; .nbcpu and .html work")
 
 
 def _frame(code: Code, line: int) -> str:

@@ -8,6 +8,7 @@ import pytest
 
 import nbcpu
 from nbcpu.model.call_tree import Code
+from nbcpu.model.merge import merge
 from nbcpu.model.profile import Core
 from nbcpu.model.settings import Settings
 from tests import built
@@ -214,3 +215,21 @@ def test_bad_input_is_status_2(saved, tmp_path, monkeypatch, words, said):
     (tmp_path / "text").write_text("no profile")
     ran = called("compare", *words.split())
     assert (ran.returncode, ran.stdout, said in ran.stderr) == (2, "", True)
+
+
+def test_hosts_that_differ_in_another_setting_still_have_their_variables():
+    def job(threads, *affinities):
+        settings = [Settings(affinity=cpus, env={"OMP_NUM_THREADS": threads}) for cpus in affinities]
+        return merge([built.profile(bins=20, host=f"h{n}", settings=each) for n, each in enumerate(settings)])
+
+    def changes(after):
+        return nbcpu.compare(nbcpu.Profile(job("2", "0", "0")), nbcpu.Profile(after)).to_dict()["settings"]
+
+    assert changes(job("2", "0", "1")) == {}
+    assert changes(job("4", "0", "1")) == {"OMP_NUM_THREADS": {"before": "2", "after": "4"}}
+
+
+def test_stacks_with_no_cpu_time_are_not_saved_as_an_empty_file(tmp_path):
+    asleep = nbcpu.Profile(built.with_stacks(BASE, (0, "cell:1", {"wall_s": 1.0})))
+    with pytest.raises(nbcpu.NbcpuError, match="no CPU time"):
+        asleep.save(tmp_path / "p.folded")

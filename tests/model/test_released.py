@@ -76,3 +76,9 @@ def test_every_view_draws(path, tmp_path):
         assert [text for text in expected if text not in view] == []
     events = json.loads(profile.save(tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event["name"] for event in events} >= {"cores in use:", *(mark.label for mark in profile.marks)}
+
+
+def test_an_old_finding_still_shows_its_evidence():
+    (finding, *_) = load_profile(FILES[0].with_name("cell.nbcpu")).findings
+    assert f"library {finding.evidence['library']}" in finding.evidence_text
+    assert f"spin {finding.evidence['spin_s']:.2f} s" in finding.evidence_text

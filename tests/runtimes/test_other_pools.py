@@ -20,7 +20,9 @@ one, other, closed = duckdb.connect(config={'threads': 3}), duckdb.connect(confi
 alias = one
 closed.close()
 one.execute('SELECT 42')
-result += [sizes('duckdb'), set_threads(2) and sizes('duckdb'), reset_threads() and sizes('duckdb'), one.fetchall()]"""
+result += [sizes('duckdb'), set_threads(2) and sizes('duckdb')]
+del one
+result += [reset_threads() and sizes('duckdb'), alias.fetchall()]"""
     unopened, started, (said,), *sizes, fetched = evaluate(SET + code)
     assert (unopened, started, fetched) == ([None], 0, [[42]])
     assert "Could not set duckdb" in said and "SET threads = 1" in said

@@ -233,6 +233,8 @@ class Builder:
             return Summary(wall_s, outcome=finished.outcome, **self._totals)
         total, has_tail = self._threads.total(), target.tid is not None
         spin_s = coverage.known_spin(total.spin, total.unsplit, total.cpu) if sees.threads else None
+        stackless_s = coverage.beyond_rounding(total.cpu - self._calls.placed_s, total.cpu)
+        sees_collector = self._calls.has_stacks and stackless_s <= total.cpu / 2
         return Summary(
             wall_s=wall_s,
             cpu_s=total.cpu,
@@ -248,7 +250,7 @@ class Builder:
             max_gap_s=self._gap_s,
             outcome=finished.outcome,
             gpu_wait_s=total.gpu_wait or None,
-            gc_s=self._calls.gc_s if self._calls.has_stacks else None,
+            gc_s=self._calls.gc_s if sees_collector else None,
             **self._totals,
         )
 

@@ -75,6 +75,8 @@ class Calls:
                 self._place(key, thread, stints, usage, window.end)
             if seen.ended is not None:
                 self._settle(key, self._threads.pop(key))
+            elif len(thread.lanes) > 1:
+                thread.lanes = {lane: each for lane, each in thread.lanes.items() if not each.is_over} or thread.lanes
         pools: dict[tuple[int, str], list[Usage]] = defaultdict(list)
         for key, usage in usages.items():
             seen = self._seen(key)

@@ -30,6 +30,10 @@ class Stints:
         self.activity = Activity.ASLEEP
         self._new: list[Stint] = []
 
+    @property
+    def is_over(self) -> bool:
+        return self._path is None and not self._new
+
     def add(self, since: float, at: float, path: Path | None, activity: Activity) -> None:
         """Up to `since` the thread was as before. A sample from inside was held up by the very call that it shows."""
         if since > self._until and Activity.UNKNOWN not in (activity, self.activity):

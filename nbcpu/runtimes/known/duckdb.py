@@ -29,13 +29,14 @@ class DuckDb(Imported):
         module = sys.modules[cls.module_name]
         variables = getattr(sys.modules.get("__main__"), "__dict__", {}).copy()
         kind = getattr(module, "DuckDBPyConnection", None)
-        held = {id(value): name for name, value in reversed(variables.items()) if type(value) is kind}
+        names = sorted((name for name, value in variables.items() if type(value) is kind), key=_is_ipythons)
+        held = {id(variables[name]): name for name in reversed(names)}
         pools = [cls(module, name, variables[name]) for name in reversed(held.values())]
         return [pool for pool in pools if pool.size()] or unsized
 
     @property
     def key(self) -> str:
-        return f"{self.library}:{self._name}:{id(self._connection)}"
+        return f"{self.library}:{id(self._connection)}"
 
     def size(self) -> int | None:
         if self._connection is not None:
@@ -54,3 +55,8 @@ class DuckDb(Imported):
         """On a cursor: on the connection itself, it would discard a result that the user has not fetched yet."""
         with self._connection.cursor() as cursor:
             return cursor.execute(statement).fetchall()
+
+
+def _is_ipythons(name: str) -> bool:
+    """`execute` returns its connection, which IPython then keeps as `_` and `_7`."""
+    return name.startswith("_")
