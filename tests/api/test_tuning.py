@@ -44,8 +44,8 @@ def doubled(n):
 @pytest.mark.live
 def test_a_value_that_fails_is_one_row():
     result = nbcpu.tune(doubled, params={"n": [1, None]}, budget=30)
-    assert [trial.status for trial in result.trials] == ["ok", "ok", "error"]
-    assert "TypeError" in result.trials[2].reason
+    assert [trial.status for trial in result.trials] == ["ok", "error"]
+    assert "TypeError" in result.trials[1].reason
 
 
 @pytest.mark.parametrize(

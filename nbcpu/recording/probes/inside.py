@@ -15,15 +15,21 @@ class InsideStacks:
     def __init__(self, thread_of: Callable[[int], TrackedThread | None], cell_tid: int | None) -> None:
         self._thread_of, self._cell_tid = thread_of, cell_tid
         self._last: dict[int, ThreadSample] = {}
+        self._early: dict[str, Sequence[Any]] = {}  # of threads that are not listed yet: they are told only once
+        self._names: dict[str, str] = {}
 
     def add(self, changed: Mapping[str, Sequence[Any]], names: Mapping[str, str]) -> list[ThreadSample]:
         """See `messages.StacksSeen`."""
+        changed, names, self._early = {**self._early, **changed}, {**self._names, **names}, {}
         for text, frames in changed.items():
             if thread := self._thread_of(tid := int(text)):
                 lane = 0 if tid in (thread.tid, self._cell_tid) else tid
                 self._last[tid] = ThreadSample(thread.key, tuple(map(Frame._make, frames)), Activity.UNKNOWN, lane)
                 if thread.tid == tid and text in names:
                     thread.python_name = names[text]
+            elif frames:
+                self._early[text] = frames
+        self._names = {text: names[text] for text in self._early if text in names}
         samples = list(self._last.values())
         self._last = {tid: sample for tid, sample in self._last.items() if sample.frames}
         return samples
