@@ -53,7 +53,7 @@ def test_a_rank_a_core_is_healthy(tmp_path):
 
 @pytest.mark.cpu
 def test_ranks_whose_pools_share_the_cores(tmp_path):
-    assert "oversubscription" in problems(two_ranks(tmp_path, "ddp.py", 4, OMP_NUM_THREADS="2"))
+    assert "oversubscription" in problems(two_ranks(tmp_path, "ddp.py", 7, OMP_NUM_THREADS="2"))
 
 
 @pytest.mark.cpu

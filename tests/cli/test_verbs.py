@@ -81,7 +81,7 @@ def test_attach_finds_a_running_server_s_pool_and_leaves_it_running(tmp_path):
         ran = nbcpu("attach", server.pid, "--duration", "1.5", "--interval", "20", "-o", tmp_path / "p.nbcpu")
         assert server.poll() is None
     assert ran.returncode == 0
-    assert "Python lines are unknown" in ran.stdout
+    assert "<string>, line 6" in ran.stdout
     record = load_profile(tmp_path / "p.nbcpu")
     assert record.interval_s == 0.02
     assert [(pool.library, pool.threads) for pool in record.pools] == [("openblas", 2)]
