@@ -67,3 +67,8 @@ def test_a_search_times_each_setting(kernel):
     kernel.run("%%cputune --wait passive --budget 30 --quiet -o tuning\ntime.sleep(0.3)")
     trials = kernel.value("tuning.to_dict()['trials']")
     assert [min(trial["wall_s"]) >= 0.29 for trial in trials[:2]] == [True, True], trials
+
+
+def test_a_thread_s_function_is_named(kernel):
+    result = kernel.profile("(thread := threading.Thread(target=burn, args=(1.0,))).start()\nthread.join()")
+    assert sum(row["cpu_s"] for row in result["functions"] if row["name"] == "burn") > 0.5
