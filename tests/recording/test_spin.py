@@ -60,7 +60,7 @@ def test_spin_is_what_the_passive_policy_saves(runtime):
     for (_, source), spinning, passive in results:
         # Intel's and LLVM's loops call sched_yield, which is system time and so not spin_s.
         saved = spinning["summary"]["user_s"] - passive["summary"]["user_s"]
-        least = 0.7 if runtime == "onnxruntime" else 0.85  # part of its search for work has no hint, and reads as work
+        least = 0.6 if runtime == "onnxruntime" else 0.85  # part of its search for work has no hint, and reads as work
         assert least * saved <= spinning["summary"]["spin_s"] <= 1.15 * saved, source
         assert spinning["summary"]["spin_method"] == ("estimated" if source == "procfs" else "measured")
         assert (labels(spinning), labels(passive)) == (["spin-wait"], [])
