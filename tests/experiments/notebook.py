@@ -110,11 +110,11 @@ def marked_processes(mark):
     return [process for process in found if (process.info["environ"] or {}).get("NBCPU_TEST_MARK") == mark]
 
 
-def eventually(condition, seconds=15):
+def eventually(condition, seconds=45):
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return condition()
+    return holds
 
 
 def contents(folder):

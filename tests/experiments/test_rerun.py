@@ -211,8 +211,14 @@ def test_a_prepared_process_serves_the_run_then_leaves_by_itself(busy):
     kernel = busy.kernel
     kernel.copy("import os\nos.getppid()")
     kernel.run(f"{DRIVER}.copy.prepare()")
-    assert eventually(lambda: len(busy.others()) == 2)
-    prepared = busy.others()
+
+    def supervisor_and_server():  # a start has brief forks too
+        found = busy.others()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return any("child.server" in " ".join(each.cmdline()) for each in found) and found
+
+    prepared = eventually(supervisor_and_server)
+    assert prepared
     assert int(kernel.printed(threads=1)) in [process.pid for process in prepared]
     for process in prepared:
         with contextlib.suppress(psutil.NoSuchProcess):  # one that cannot fork serves only once
